@@ -1,0 +1,1 @@
+"""warmroute, a cache-aware request router for vLLM. These modules are not a public API."""

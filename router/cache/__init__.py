@@ -1,0 +1,1 @@
+"""What each backend holds. No I/O."""

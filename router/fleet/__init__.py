@@ -1,0 +1,1 @@
+"""The backends: their identity, health, metrics and event streams."""

@@ -1,0 +1,1 @@
+"""What vLLM says: the four APIs, layouts, event frames, usage and errors. No I/O."""

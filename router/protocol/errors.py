@@ -1,0 +1,42 @@
+"""Errors that are answered in the shape of the API that was called."""
+
+import json
+
+from router.protocol.apis import MESSAGES
+
+# By status: vLLM's name on the OpenAI routes, and Anthropic's on Messages.
+_TYPES = {
+    400: ("BadRequestError", "invalid_request_error"),
+    401: ("AuthenticationError", "authentication_error"),
+    404: ("NotFoundError", "not_found_error"),
+    405: ("MethodNotAllowedError", "invalid_request_error"),
+    408: ("RequestTimeoutError", "timeout_error"),
+    413: ("RequestTooLargeError", "request_too_large"),
+    429: ("RateLimitError", "rate_limit_error"),
+    503: ("ServiceUnavailableError", "overloaded_error"),
+    504: ("GatewayTimeoutError", "timeout_error"),
+}
+
+
+class ApiError(Exception):
+    """`reason` is a fixed word, safe as a metric label; `message` is for the client alone."""
+
+    def __init__(self, status: int, reason: str, message: str, param: str | None = None) -> None:
+        super().__init__(status, reason, message, param)
+        self.status = status
+        self.reason = reason
+        self.message = message
+        self.param = param
+
+    def body(self, path: str) -> bytes:
+        openai_type, anthropic_type = _TYPES.get(self.status, ("InternalServerError", "api_error"))
+        if path.startswith(MESSAGES.path):
+            anthropic = {"type": anthropic_type, "message": self.message}
+            return json.dumps({"type": "error", "error": anthropic}).encode()
+        openai = {
+            "message": self.message,
+            "type": openai_type,
+            "param": self.param,
+            "code": self.status,
+        }
+        return json.dumps({"error": openai}).encode()

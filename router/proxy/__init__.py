@@ -1,0 +1,1 @@
+"""The main port: admission, routing and relay."""

@@ -1,0 +1,61 @@
+"""`warmroute engine`"""
+
+import asyncio
+import signal
+from typing import Any
+
+import click
+import uvloop
+
+from router.engine.runner import Runner
+from router.engine.server import LimitsError, running_engine
+from router.engine.simulated import SimulatedRunner
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+POSITIVE = click.IntRange(min=1)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--simulated", is_flag=True, help="Run a timing model, with no download.")
+@click.option(
+    "--model",
+    show_default=f"{DEFAULT_MODEL}, or `simulated`",
+    help="A SmolVLM model or folder. With --simulated, only the name to serve.",
+)
+@click.option("--host", default="127.0.0.1", help="The address to listen on.")
+@click.option("--port", default=8001, type=click.IntRange(0, 65535), help="0 picks a free port.")
+@click.option("--block-size", default=16, type=POSITIVE, help="Tokens in a KV block.")
+@click.option("--num-gpu-blocks", type=click.IntRange(min=2), help="Blocks in the KV cache.")
+@click.option("--max-model-len", type=POSITIVE, help="The most tokens in a prompt and its answer.")
+@click.option("--max-num-batched-tokens", default=8192, type=POSITIVE, help="Tokens in a step.")
+@click.option("--api-key", help="Require this bearer token on /v1 routes.")
+@click.option(
+    "--speed",
+    type=click.FloatRange(min=0, min_open=True),
+    show_default="1",
+    help="With --simulated: run this many times as fast as an 8B model on an H100.",
+)
+def engine(simulated: bool, model: str | None, speed: float | None, **options: Any) -> None:
+    """Run a small engine that speaks vLLM's wire, for tests and demos."""
+    if speed is not None and not simulated:
+        raise click.UsageError("--speed needs --simulated")
+    runner = SimulatedRunner(model or "simulated", speed or 1) if simulated else _load(model)
+    try:
+        uvloop.run(_serve(runner, options))
+    except LimitsError as error:
+        raise click.UsageError(str(error)) from error
+    except OSError as error:
+        raise click.ClickException(f"cannot listen; change --host or --port: {error}") from error
+
+
+def _load(model: str | None) -> Runner:
+    raise click.ClickException("only --simulated is available")
+
+
+async def _serve(runner: Runner, options: dict[str, Any]) -> None:
+    stop = asyncio.Event()
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signum, stop.set)
+    async with running_engine(runner, **options) as running:
+        click.echo(f"Serving {running.model} at {running.url}")
+        await stop.wait()

@@ -1,0 +1,338 @@
+"""One engine's cache, as its events describe it."""
+
+import math
+import struct
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+import xxhash
+
+from router.cache.blocks import BlockTable
+from router.cache.groups import FULL_KINDS, SideGroup, Tiers, agreed_hit
+from router.cache.keys import Geometry, event_key, first_block_media, layout_key
+from router.cache.orphans import Orphan, Orphanage
+from router.cache.tree import ABSENT, ANNOUNCED, Claim, Path, PrefixTree
+from router.protocol.events import AllBlocksCleared, BlockRemoved, BlockStored, EngineHash, Event
+from router.protocol.layout import Layout
+
+DEFAULT_BLOCK_TOKENS = 16
+DEFAULT_CAPACITY_BLOCKS = 250_000
+MAX_BLOCK_TOKENS = 1 << 16
+MAX_GROUPS = 64
+MAX_TIER_BLOCKS = 1_000_000
+MAX_SENT_LAYOUTS = 64
+KEEP_SENT_S = 120.0
+SKIP_REASONS = ("corrupt", "unknown_type", "malformed", "partial_block", "unknown_parent")
+
+_GPU = (None, "GPU", "gpu")
+
+
+class BackendCache:
+    def __init__(self, tree_for: Callable[[Geometry], PrefixTree]) -> None:
+        self._tree_for = tree_for
+        self.enabled = True
+        self.has_events = False
+        self.speculates = False
+        self.capacity_blocks = DEFAULT_CAPACITY_BLOCKS
+        self.skipped: Counter[str] = Counter()
+        self.adoptions = 0
+        self.generation = 0  # grows whenever the credit is dropped
+        self._start_empty(Geometry(DEFAULT_BLOCK_TOKENS))
+
+    def _start_empty(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+        self.tiers = Tiers()
+        self.table = BlockTable(self._tree_for(geometry), self.tiers)
+        self.orphans = Orphanage(geometry)
+        self.side_groups: dict[int, SideGroup] = {}
+        self.claims: set[Claim] = set()
+        self.missed_events = False
+        self.drops_last_block = False
+        self._lead_group: int | None = None
+        self._sent: dict[Layout, float] = {}  # dispatched, and not yet announced
+
+    def reset(self, geometry: Geometry | None = None) -> None:
+        """For an engine that may be another than before."""
+        self.tiers.cpu.hashes.clear()
+        self.tiers.storage.hashes.clear()
+        self.clear_gpu()
+        self._start_empty(geometry or self.geometry)
+
+    def clear_gpu(self) -> None:
+        self.generation += 1
+        for claim in list(self.claims):
+            self.release(claim)
+        self.table.clear()
+        self.orphans = Orphanage(self.geometry)
+        for group in self.side_groups.values():
+            group.on_gpu.clear()
+
+    def suggest_block_size(self, block_tokens: int) -> None:
+        """Events have the last word, as metrics give only the smallest group's size."""
+        if self._lead_group is None and block_tokens != self.geometry.block_tokens:
+            self._change_geometry(Geometry(block_tokens))
+
+    def _change_geometry(self, geometry: Geometry) -> None:
+        kept = self.side_groups, self.missed_events, self._sent
+        self.side_groups = {}
+        self.reset(geometry)
+        self.side_groups, self.missed_events, self._sent = kept
+
+    @property
+    def follows_events(self) -> bool:
+        """Without a full-attention group, events give no positions."""
+        return self.has_events and (self._lead_group is not None or not self.side_groups)
+
+    @property
+    def is_plain(self) -> bool:
+        """The hit is simply the leading blocks held."""
+        tiers = self.tiers
+        return self.enabled and not (
+            self.side_groups or self.drops_last_block or tiers.cpu.hashes or tiers.storage.hashes
+        )
+
+    @property
+    def is_exact(self) -> bool:
+        block_tokens = self.geometry.block_tokens
+        return self.follows_events and (
+            not self.side_groups
+            or all(group.has_exact_rule(block_tokens) for group in self.side_groups.values())
+        )
+
+    def apply(self, events: Iterable[Event], now: float) -> None:
+        self.table.clock += 1
+        orphaned = self.skipped["unknown_parent"]
+        for event in events:
+            if type(event) is BlockRemoved:
+                self._remove(event)
+            elif type(event) is BlockStored:
+                self._store(event, now)
+            elif type(event) is AllBlocksCleared:
+                self.clear_gpu()
+                self.table.clock += 1
+            else:
+                self.skipped[getattr(event, "reason", "corrupt")] += 1
+        if self.skipped["unknown_parent"] != orphaned:
+            for layout, sent_s in list(self._sent.items()):
+                self._adopt(layout, sent_s)
+        self.enforce_bounds()
+
+    def enforce_bounds(self) -> None:
+        self.table.trim()
+        if self.table.blocks > self.capacity_blocks:
+            # Events know better than our idea of the eviction order, so they get some slack.
+            slack = self.capacity_blocks // 4 if self.follows_events else 0
+            self.table.shrink_to(self.capacity_blocks + slack)
+
+    def expire(self, now: float) -> None:
+        self.orphans.expire(now)
+        self._sent = {sent: at for sent, at in self._sent.items() if at > now - KEEP_SENT_S}
+
+    def _store(self, event: BlockStored, now: float) -> None:
+        if event.medium not in _GPU:
+            self._store_offloaded(event)
+            return
+        group = event.group_idx or 0
+        if not 0 < event.block_size <= MAX_BLOCK_TOKENS or not 0 <= group < MAX_GROUPS:
+            self.skipped["malformed"] += 1
+        elif group == self._lead_group or (self._lead_group is None and _can_lead(event)):
+            self._store_lead(event, group, now)
+        elif event.kv_cache_spec_kind or event.group_idx is not None:
+            side = self.side_groups.get(group) or SideGroup.of(event)
+            self.side_groups[group] = side
+            side.block_tokens = max(side.block_tokens, event.block_size)
+            side.on_gpu.add(event.block_hashes, 2 * self.capacity_blocks)
+        else:
+            self.skipped["malformed"] += 1
+
+    def _store_lead(self, event: BlockStored, group: int, now: float) -> None:
+        hashes, parent = event.block_hashes, event.parent_block_hash
+        if not hashes:
+            return
+        geometry = self.geometry
+        if event.block_size != geometry.block_tokens or self._lead_group is None:
+            if self._lead_group is not None and event.block_size < geometry.block_tokens:
+                self.skipped["partial_block"] += 1
+                return
+            lookahead = event.lookahead_token_ids
+            geometry = Geometry(event.block_size, len(lookahead[-1]) if lookahead else 0)
+        try:
+            key = event_key(event, geometry)
+        except (ValueError, struct.error):
+            key = b""
+        if not key or parent in hashes:
+            self.skipped["malformed"] += 1
+            return
+        if geometry != self.geometry:
+            self._change_geometry(geometry)
+        self._lead_group = group
+        if self._place(parent, hashes, key):
+            if self.orphans:
+                self._place_children(hashes)
+        elif parent is not None:
+            self.skipped["unknown_parent"] += 1
+            media = first_block_media(event)
+            self.orphans.add(Orphan(parent, hashes, key, event.lora_name, media, now))
+
+    def _place(
+        self,
+        parent: EngineHash | None,
+        hashes: list[EngineHash],
+        key: bytes,
+        state: int = ANNOUNCED,
+    ) -> bool:
+        table = self.table
+        if parent is None:
+            path = table.tree.walk(key, len(hashes), grow=True)
+        elif place := table.locate(parent):
+            path = table.tree.walk(key, len(hashes), place[0].run, place[1] + 1, grow=True)
+        else:
+            return False
+        table.store(path, hashes, state)
+        if self.claims and state:
+            self._confirm_claims(path)
+        return True
+
+    def _confirm_claims(self, path: Path) -> None:
+        for run, _, end in path:
+            for claim in list(run.claims):
+                if claim in self.claims and run is claim.runs[-1] and run.claims[claim] <= end:
+                    claim.announced = True
+                    self.release(claim)
+
+    def _place_children(self, parents: list[EngineHash]) -> None:
+        waiting = self.orphans.take_children(parents)
+        removed: list[EngineHash] = []
+        while waiting:
+            orphan = waiting.pop()
+            self._place(orphan.parent, orphan.hashes, orphan.key)
+            waiting += self.orphans.take_children(orphan.hashes)
+            removed += orphan.removed
+        for block_hash in removed:
+            self.table.remove(block_hash)
+
+    def _store_offloaded(self, event: BlockStored) -> None:
+        hashes = event.block_hashes
+        if side := self._side_group(event.group_idx):
+            side.offloaded.add(hashes, MAX_TIER_BLOCKS)
+            return
+        if hashes and not self.table.locate(hashes[-1]):
+            self._place_offloaded(event)
+        tier = self.tiers.of(event.medium or "")
+        for block_hash in hashes:
+            if place := self.table.locate(block_hash):
+                tier.chunk_blocks = math.gcd(tier.chunk_blocks, place[0].run.depth + place[1] + 1)
+        for forgotten in tier.hashes.add(hashes, MAX_TIER_BLOCKS):
+            self._note_loss(forgotten)
+
+    def _place_offloaded(self, event: BlockStored) -> None:
+        """For blocks that were never seen on the GPU. Only some connectors describe them."""
+        try:
+            key = event_key(event, self.geometry)
+        except (ValueError, struct.error):
+            return
+        self._place(event.parent_block_hash, event.block_hashes, key, ABSENT)
+
+    def _remove(self, event: BlockRemoved) -> None:
+        side = self._side_group(event.group_idx) if self.side_groups else None
+        on_gpu = event.medium in _GPU
+        if on_gpu and side is None:
+            if event.group_idx is None or event.group_idx == self._lead_group:
+                for block_hash in event.block_hashes:
+                    if not (self.table.remove(block_hash) or self.orphans.note_removal(block_hash)):
+                        self.table.erode()
+            return
+        if side is None:
+            counts = self.tiers.of(event.medium or "").hashes
+        else:
+            counts = side.on_gpu if on_gpu else side.offloaded
+        for block_hash in event.block_hashes:
+            counts.discard(block_hash)
+            self._note_loss(block_hash)
+
+    def _side_group(self, group_idx: int | None) -> SideGroup | None:
+        return None if group_idx is None else self.side_groups.get(group_idx)
+
+    def _note_loss(self, block_hash: EngineHash | None) -> None:
+        if block_hash is not None and (place := self.table.locate(block_hash)):
+            place[0].removed_at = self.table.clock
+            self.table.trim_later(place[0])
+
+    def claim(self, layout: Layout, blocks: int, held_blocks: int) -> Claim:
+        key = layout_key(layout, self.geometry)
+        claim = self.table.tree.claim(self.table, key, blocks, held_blocks)
+        self.claims.add(claim)
+        return claim
+
+    def release(self, claim: Claim) -> None:
+        if claim in self.claims:
+            self.claims.remove(claim)
+            self.table.tree.release(claim)
+
+    def note_sent(self, layout: Layout, sent_s: float) -> None:
+        """Offers a dispatched prompt to the orphans, present and future."""
+        if self.missed_events or self.orphans:
+            self._sent[layout] = self._sent.pop(layout, sent_s)
+            if len(self._sent) > MAX_SENT_LAYOUTS:
+                del self._sent[next(iter(self._sent))]
+            self._adopt(layout, sent_s)
+
+    def _adopt(self, layout: Layout, sent_s: float) -> None:
+        key = layout_key(layout, self.geometry)
+        blocks = self.geometry.full_blocks(len(layout))
+        while True:
+            known = self.table.hashes_along(self.table.tree.walk(key, blocks))
+            if self.side_groups:
+                known = [None if isinstance(one, _StandIn) else one for one in known]
+            if len(known) == blocks and None not in known[-1:]:
+                self._sent.pop(layout, None)  # its children will name a known parent
+            found = self.orphans.find_parent(layout, sent_s, known) if self.orphans else None
+            if found is None:
+                return
+            self.adoptions += 1
+            self.vouch(layout, *found)
+            self._place_children([found[1]])
+
+    def holds(self, layout: Layout, blocks: int) -> bool:
+        """Whether a hit could end after exactly these leading blocks."""
+        found = self.table.tree.match(layout_key(layout, self.geometry), blocks)
+        if found.held.get(self.table, 0) < blocks:
+            return False
+        groups = list(self.side_groups.values()) if self.follows_events else []
+        hashes = self.table.hashes_along(found.path) if groups else []
+        return not groups or agreed_hit(groups, hashes, self.geometry[0], False) == blocks
+
+    def vouch(self, layout: Layout, blocks: int, last_hash: EngineHash | None = None) -> None:
+        """Credits leading blocks that the engine is known to have, though no event said so."""
+        key = layout_key(layout, self.geometry)
+        holding, position = place = self.table.vouch(key, blocks)
+        has_groups = bool(self.side_groups) and self.follows_events
+        if last_hash is None and has_groups and holding.hashes[position] is None:
+            last_hash = _StandIn(xxhash.xxh3_128_digest(key[: blocks * self.table.tree.width]))
+        if last_hash is not None:
+            self.table.name(place, last_hash)
+        if has_groups:
+            hashes = self.table.hashes_along(self.table.tree.walk(key, blocks))
+            for group in self.side_groups.values():
+                needed = group.needed(hashes, self.geometry.block_tokens)
+                missing = [one for one in needed if one is not None and one not in group.on_gpu]
+                group.on_gpu.add(missing, 2 * self.capacity_blocks)
+
+    def revoke(self, path: Path, first: int, stop: int, since: int) -> None:
+        """Takes back the credit for blocks that no tier of the engine had at `since`."""
+        if self.tiers:
+            for block_hash in self.table.hashes_along(path)[first:stop]:
+                self.tiers.cpu.hashes.pop(block_hash, None)
+                self.tiers.storage.hashes.pop(block_hash, None)
+                self._note_loss(block_hash)
+        self.table.revoke(path, first, stop, since)
+
+
+class _StandIn(bytes):
+    """Names a vouched block until its hash is known, since side groups go by hash alone."""
+
+
+def _can_lead(event: BlockStored) -> bool:
+    if event.kv_cache_spec_kind is None:  # an older engine, so go by the look of it
+        return len(event.token_ids) == len(event.block_hashes) * event.block_size
+    return event.kv_cache_spec_kind in FULL_KINDS

@@ -1,0 +1,234 @@
+"""One backend's full-attention blocks: where each engine hash sits in the tree, and its state."""
+
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+from router.cache.tree import ABSENT, ANNOUNCED, VOUCHED, Holding, Path, PrefixTree, Run
+from router.protocol.events import EngineHash
+
+_VOUCH = bytes.maketrans(bytes([ABSENT]), bytes([VOUCHED]))
+# A removed block keeps its hash for a while, since another tier may announce it by hash alone.
+_MIN_REMEMBERED_BLOCKS = 256
+
+Place = tuple[Holding, int]
+
+
+class BlockTable:
+    def __init__(self, tree: PrefixTree, offloaded: Collection[EngineHash | None]) -> None:
+        self.tree = tree
+        self.blocks = 0
+        self.clock = 0  # orders changes against dispatches
+        self._offloaded = offloaded  # hashes that other tiers hold, whose places must be kept
+        self._by_hash: dict[EngineHash | None, Holding] = {}
+        # Engines do not deduplicate: copies beyond the first, and when the last was stored.
+        self._spares: dict[EngineHash | None, tuple[int, int]] = {}
+        self._by_use: OrderedDict[Holding, None] = OrderedDict()  # oldest first
+        self._untrimmed: OrderedDict[Holding, int] = OrderedDict()
+        self._untrimmed_blocks = 0
+        self._eroding: Place | None = None
+
+    def locate(self, block_hash: EngineHash) -> Place | None:
+        holding = self._by_hash.get(block_hash)
+        if holding is None:
+            return None
+        hashes = holding.hashes
+        if hashes and hashes[-1] == block_hash:
+            return holding, len(hashes) - 1
+        try:
+            return holding, hashes.index(block_hash)
+        except ValueError:
+            return None  # a faulty engine gave one hash to two blocks
+
+    def hashes_along(self, path: Path) -> list[EngineHash | None]:
+        hashes: list[EngineHash | None] = []
+        for run, _, end in path:
+            if holding := run.holdings.get(self):
+                hashes += holding.hashes[:end]
+            hashes += repeat(None, run.depth + end - len(hashes))
+        return hashes
+
+    def touch(self, path: Path) -> list[Holding]:
+        """Notes a use, the head last, as engines do."""
+        holdings = [holding for run, _, _ in path if (holding := run.holdings.get(self))]
+        for holding in reversed(holdings):
+            self._by_use.move_to_end(holding)
+        return holdings
+
+    def store(self, path: Path, hashes: Sequence[EngineHash], state: int = ANNOUNCED) -> None:
+        """ABSENT records where the hashes belong without crediting them."""
+        done = 0
+        for run, begin, end in path:
+            holding = self._holding(run)
+            known = min(end, len(holding.hashes)) - begin
+            if known:
+                self._store_again(holding, begin, hashes[done : done + known], state)
+            new = hashes[done + known : done + end - begin]
+            holding.hashes += new
+            holding.states += bytes((state,)) * len(new)
+            self._by_hash.update(zip(new, repeat(holding)))
+            if state:
+                self.blocks += len(new)
+            done += end - begin
+
+    def _store_again(
+        self, holding: Holding, begin: int, hashes: Sequence[EngineHash], state: int
+    ) -> None:
+        states = holding.states
+        span = slice(begin, begin + len(hashes))
+        if state and holding.hashes[span] == hashes and not any(states[span]):
+            states[span] = bytes((state,)) * len(hashes)
+            self.blocks += len(hashes)
+            return
+        if state and VOUCHED in states[span]:
+            holding.removed_at = self.clock  # the engine had to compute what we vouched for
+        for position, block_hash in enumerate(hashes, begin):
+            if holding.hashes[position] != block_hash:
+                self.name((holding, position), block_hash)
+            elif state and states[position] == ANNOUNCED:
+                self._spares[block_hash] = self._spares.get(block_hash, (0, 0))[0] + 1, self.clock
+            if state:
+                self.blocks += not states[position]
+                states[position] = state
+
+    def name(self, place: Place, block_hash: EngineHash) -> None:
+        holding, position = place
+        self._unname([holding.hashes[position]])
+        holding.hashes[position] = block_hash
+        self._by_hash[block_hash] = holding
+
+    def remove(self, block_hash: EngineHash) -> bool:
+        """Removes one copy. False if the hash is unknown."""
+        holding = self._by_hash.get(block_hash)
+        if holding is None:
+            return False
+        position = holding.next_removal
+        if not (0 <= position < len(holding.hashes) and holding.hashes[position] == block_hash):
+            place = self.locate(block_hash)
+            if place is None:
+                return False
+            position = place[1]
+        holding.next_removal = position - 1
+        if block_hash in self._spares:
+            copies, stored_at = self._spares.pop(block_hash)
+            if copies > 1:
+                self._spares[block_hash] = copies - 1, stored_at
+        else:
+            self._vacate(holding, position)
+        return True
+
+    def erode(self) -> bool:
+        """Takes the removal of an unknown hash for that of an adopted block.
+
+        Adopted blocks have no hashes, but a chain is evicted from its tail in one go: the unknown
+        hashes that follow the removal of a known block are its ancestors, up to a fork in use.
+        """
+        if self._eroding is None:
+            return False
+        (holding, position), self._eroding = self._eroding, None
+        run = holding.run
+        if not position and run.parent and self in run.parent.holdings:
+            holding, position = run.parent.holdings[self], run.depth - run.parent.depth
+        states = holding.states
+        if not 0 < position <= len(states) or any(states[position : position + 1]):
+            return False
+        if states[position - 1] != VOUCHED or holding.hashes[position - 1] is not None:
+            return False
+        for branch in holding.run.branches.get(position, {}).values():
+            if self in branch.holdings and branch.holdings[self].states[0]:
+                return False
+        self._vacate(holding, position - 1)
+        return True
+
+    def _vacate(self, holding: Holding, position: int) -> None:
+        if holding.states[position]:
+            holding.states[position] = ABSENT
+            holding.removed_at = self.clock
+            self.blocks -= 1
+            self._eroding = holding, position
+            self.trim_later(holding)
+
+    def vouch(self, key: bytes, blocks: int) -> Place:
+        """Credits a prompt's leading blocks without events. Returns the place of the last."""
+        path = self.tree.walk(key, blocks, grow=True)
+        for run, _, end in reversed(path):
+            holding = self._holding(run)
+            missing = max(0, end - len(holding.states))
+            holding.hashes += repeat(None, missing)
+            holding.states += bytes(missing)
+            self.blocks += holding.states.count(ABSENT, 0, end)
+            holding.states[:end] = holding.states[:end].translate(_VOUCH)
+        run, _, end = path[-1]
+        return run.holdings[self], end - 1
+
+    def revoke(self, path: Path, first: int, stop: int, since: int) -> None:
+        """The engine lacked these blocks at `since`; only a copy stored after that is real."""
+        for run, _, end in path:
+            if holding := run.holdings.get(self):
+                last = min(end, len(holding.states), stop - run.depth)
+                for position in range(max(0, first - run.depth), last):
+                    _, stored_at = self._spares.pop(holding.hashes[position], (0, 0))
+                    if stored_at <= since:
+                        self._vacate(holding, position)
+
+    def shrink_to(self, blocks: int) -> None:
+        """Forgets the least recently used blocks. Lost removals would else pile up."""
+        while self.blocks > blocks:
+            holding = next(iter(self._by_use))
+            self._empty(holding, max(0, len(holding.states) - (self.blocks - blocks)))
+            self._trim(holding)
+            if holding.states and not any(holding.states):
+                self._by_use.move_to_end(holding)  # only other tiers keep it
+
+    def clear(self) -> None:
+        for holding in list(self._by_use):
+            self._empty(holding, 0)
+            self._trim(holding)
+
+    def _empty(self, holding: Holding, first: int) -> None:
+        count = len(holding.states) - first
+        self.blocks -= count - holding.states.count(ABSENT, first)
+        holding.states[first:] = bytes(count)
+        holding.removed_at = self.clock
+        if self._spares:
+            _pop_all(self._spares, holding.hashes[first:])
+
+    def trim_later(self, holding: Holding) -> None:
+        self._untrimmed[holding] = self._untrimmed.get(holding, 0) + 1
+        self._untrimmed_blocks += 1
+
+    def trim(self) -> None:
+        """Frees the blocks that were removed longest ago."""
+        while self._untrimmed_blocks > max(_MIN_REMEMBERED_BLOCKS, self.blocks // 16):
+            self._trim(next(iter(self._untrimmed)))
+
+    def _trim(self, holding: Holding) -> None:
+        self._untrimmed_blocks -= self._untrimmed.pop(holding, 0)
+        keep = len(holding.states.rstrip(b"\0"))
+        if self._offloaded:
+            kept = bytes(block_hash in self._offloaded for block_hash in holding.hashes[keep:])
+            keep += len(kept.rstrip(b"\0"))
+        self._unname(holding.hashes[keep:])
+        del holding.hashes[keep:], holding.states[keep:]
+        if not keep:
+            del self._by_use[holding], holding.run.holdings[self]
+        self.tree.prune(holding.run)
+
+    def _unname(self, hashes: list[EngineHash | None]) -> None:
+        _pop_all(self._by_hash, hashes)
+        if self._spares:
+            _pop_all(self._spares, hashes)
+
+    def _holding(self, run: Run) -> Holding:
+        holding = run.holdings.get(self)
+        if holding is None:
+            holding = run.holdings[self] = Holding(run)
+            self._by_use[holding] = None
+        else:
+            self._by_use.move_to_end(holding)
+        return holding
+
+
+def _pop_all(mapping: dict[EngineHash | None, Any], keys: Iterable[EngineHash | None]) -> None:
+    deque(map(mapping.pop, keys, repeat(None)), maxlen=0)  # a loop that runs in C

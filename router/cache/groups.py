@@ -1,0 +1,150 @@
+"""Cache groups and tiers that are known by hash alone.
+
+Window and Mamba events leave out the blocks that were not kept, and offload events may carry no
+tokens, so none of them gives positions. The hash at a token boundary is the same everywhere,
+though: the full-attention group says which hashes a prompt has, and these sets say who has them.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from router.protocol.events import BlockStored, EngineHash
+
+FULL_KINDS = frozenset({"full_attention", "mla_attention", "sink_full_attention"})
+_WINDOW_KINDS = frozenset({"sliding_window", "sliding_window_mla"})
+
+Hashes = Sequence[EngineHash | None]
+
+
+class HashCounts(OrderedDict[EngineHash | None, int]):
+    """Copies of each hash, oldest first."""
+
+    def add(self, hashes: Hashes, limit: int) -> Hashes:
+        """Returns the hashes that were forgotten to stay within `limit`."""
+        for block_hash in hashes:
+            self[block_hash] = self.pop(block_hash, 0) + 1
+        return [self.popitem(last=False)[0] for _ in range(len(self) - limit)]
+
+    def discard(self, block_hash: EngineHash) -> None:
+        if self.get(block_hash, 0) > 1:
+            self[block_hash] -= 1
+        else:
+            self.pop(block_hash, None)
+
+
+@dataclass(slots=True)
+class SideGroup:
+    """A cache group besides the one that gives positions."""
+
+    kind: str | None
+    window_tokens: int | None
+    block_tokens: int = 0
+    on_gpu: HashCounts = field(default_factory=HashCounts)
+    offloaded: HashCounts = field(default_factory=HashCounts)
+
+    @classmethod
+    def of(cls, event: BlockStored) -> "SideGroup":
+        return cls(event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window)
+
+    def has_exact_rule(self, lead_block_tokens: int) -> bool:
+        if self.kind in _WINDOW_KINDS:
+            return bool(self.window_tokens) and self.block_tokens % lead_block_tokens == 0
+        return self.kind == "mamba" or self.kind in FULL_KINDS
+
+    def stride(self, lead_block_tokens: int) -> int:
+        return max(1, self.block_tokens // lead_block_tokens)
+
+    def needed(self, hashes: Hashes, lead_block_tokens: int) -> Hashes:
+        """Of a prefix's hashes, those that this group must hold to resume after it."""
+        stride = self.stride(lead_block_tokens)
+        own = hashes[stride - 1 :: stride]
+        return own[-self._blocks_needed(len(own), stride * lead_block_tokens) :]
+
+    def _blocks_needed(self, blocks: int, block_tokens: int) -> int:
+        if self.kind in FULL_KINDS:
+            return blocks
+        if self.kind in _WINDOW_KINDS and self.window_tokens:
+            return max(1, -(-(self.window_tokens - 1) // block_tokens))
+        return 1  # Mamba needs the one state at the hit
+
+    def longest_hit(self, hashes: Hashes, lead_block_tokens: int, any_tier: bool) -> int:
+        """The last place with enough blocks in a row before it, or else the run from block 0."""
+        stride = self.stride(lead_block_tokens)
+        own = hashes[stride - 1 :: stride]
+        needed = self._blocks_needed(len(own), stride * lead_block_tokens)
+        offloaded: Container[EngineHash | None] = self.offloaded if any_tier else ()
+        in_a_row = 0
+        for position in reversed(range(len(own))):
+            block_hash = own[position]
+            # An adopted block has no hash, and stands or falls with the named one after it.
+            if (
+                block_hash in self.on_gpu
+                or block_hash in offloaded
+                or (in_a_row and block_hash is None)
+            ):
+                in_a_row += 1
+                if in_a_row == needed:
+                    return (position + in_a_row) * stride
+            else:
+                in_a_row = 0
+        return in_a_row * stride
+
+
+def agreed_hit(
+    groups: Sequence[SideGroup], hashes: Hashes, lead_block_tokens: int, any_tier: bool
+) -> int:
+    """The longest prefix of `hashes` that every group accepts."""
+    alignment = math.lcm(*(group.stride(lead_block_tokens) for group in groups))
+    blocks = len(hashes)
+    while True:
+        blocks -= blocks % alignment
+        prefix = hashes[:blocks]
+        accepted = min(group.longest_hit(prefix, lead_block_tokens, any_tier) for group in groups)
+        if accepted == blocks:
+            return blocks
+        blocks = accepted
+
+
+@dataclass(slots=True)
+class Tier:
+    hashes: HashCounts = field(default_factory=HashCounts)
+    # A tier may store chunks of several blocks, and name each by its last. No event gives the
+    # size, but every chunk ends at a multiple of it.
+    chunk_blocks: int = 0
+
+
+class Tiers:
+    """The full-attention blocks that were offloaded. As a collection, their hashes."""
+
+    def __init__(self) -> None:
+        self.cpu = Tier()
+        self.storage = Tier()
+
+    def of(self, medium: str) -> Tier:
+        return self.cpu if medium.upper().startswith("CPU") else self.storage
+
+    def extend(self, hashes: Hashes, blocks: int) -> tuple[int, int]:
+        """How far the tiers continue a hit of `blocks`, and how many blocks come from storage."""
+        from_storage = 0
+        while True:
+            for tier in (self.cpu, self.storage):
+                chunk = tier.chunk_blocks or 1
+                end = blocks - blocks % chunk + chunk
+                if end <= len(hashes) and hashes[end - 1] in tier.hashes:
+                    from_storage += end - blocks if tier is self.storage else 0
+                    blocks = end
+                    break
+            else:
+                return blocks, from_storage
+
+    def __contains__(self, block_hash: object) -> bool:
+        return block_hash in self.cpu.hashes or block_hash in self.storage.hashes
+
+    def __iter__(self) -> Iterator[EngineHash | None]:
+        yield from self.cpu.hashes
+        yield from self.storage.hashes
+
+    def __len__(self) -> int:
+        return len(self.cpu.hashes) + len(self.storage.hashes)

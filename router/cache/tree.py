@@ -1,0 +1,174 @@
+"""The radix tree of block contents, shared by all backends with one block geometry.
+
+A node is a run of blocks, so a match costs one comparison of bytes per run. Runs are never split:
+a prompt that diverges in the middle of one branches off at that position. A block therefore keeps
+its place for life, and whatever points at it stays right.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from router.cache.keys import Geometry
+from router.protocol.events import EngineHash
+from router.protocol.layout import TOKEN_BYTES
+
+# Bounds the search for a hash within a run, and the cost of resizing one.
+MAX_RUN_BLOCKS = 256
+
+# The states of a block. A vouched one is known to be there, but no event has announced it.
+ABSENT, ANNOUNCED, VOUCHED = 0, 1, 2
+
+
+@dataclass(slots=True, eq=False)
+class Holding:
+    """One backend's record of the leading blocks of a run."""
+
+    run: "Run"
+    hashes: list[EngineHash | None] = field(default_factory=list)
+    states: bytearray = field(default_factory=bytearray)
+    next_removal: int = -1  # a guess: engines evict from the tail to the head
+    removed_at: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """A dispatched prompt, which counts as held until its events arrive."""
+
+    owner: Hashable
+    blocks: int
+    runs: list["Run"]
+    announced: bool = False
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Run:
+    parent: "Run | None"
+    depth: int  # blocks before this run's first
+    content: bytearray
+    branches: dict[int, dict[bytes, "Run"]] = field(default_factory=dict)  # by position, then block
+    holdings: dict[Hashable, Holding] = field(default_factory=dict)
+    claims: dict[Claim, int] = field(default_factory=dict)
+
+
+# The blocks [begin, end) of a run.
+Path = list[tuple[Run, int, int]]
+
+
+@dataclass(slots=True)
+class TreeMatch:
+    """By owner, how many of a prompt's leading blocks are held, and how many claimed."""
+
+    path: Path
+    held: dict[Hashable, int]
+    claimed: dict[Hashable, int]
+    claimed_whole: dict[Hashable, int]  # the longest claim that the prompt covers to its end
+
+
+class PrefixTree:
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+        self.width = geometry.block_tokens * TOKEN_BYTES
+        self.root = Run(None, 0, bytearray())
+
+    def match(self, key: bytes, blocks: int) -> TreeMatch:
+        found = TreeMatch(self.walk(key, blocks), {}, {}, {})
+        held, claimed, whole = found.held, found.claimed, found.claimed_whole
+        for run, _, end in found.path:
+            depth = run.depth
+            for owner, holding in run.holdings.items():
+                if not depth or held.get(owner) == depth:
+                    gap = holding.states.find(ABSENT, 0, end)
+                    if gap < 0:
+                        gap = len(holding.states)
+                    held[owner] = depth + (gap if gap < end else end)
+            for claim, claim_end in run.claims.items():
+                covered = depth + min(end, claim_end)
+                claimed[claim.owner] = max(covered, claimed.get(claim.owner, 0))
+                if covered == claim.blocks:
+                    whole[claim.owner] = max(covered, whole.get(claim.owner, 0))
+        return found
+
+    def walk(
+        self, key: bytes, blocks: int, run: Run | None = None, begin: int = 0, grow: bool = False
+    ) -> Path:
+        """Follows `key` from a position, by default the root. `grow` adds what is missing."""
+        width = self.width
+        run = run or self.root
+        path: Path = []
+        offset, stop = 0, blocks * width
+        while True:
+            end = begin + self._shared_blocks(run.content, begin * width, key, offset, stop)
+            offset += (end - begin) * width
+            child = None
+            if offset < stop:
+                if siblings := run.branches.get(end):
+                    child = siblings.get(key[offset : offset + width])
+                if child is None and grow and end * width == len(run.content) and run.parent:
+                    added = key[offset : min(stop, offset + (MAX_RUN_BLOCKS - end) * width)]
+                    run.content += added
+                    offset += len(added)
+                    end += len(added) // width
+            if end > begin:
+                path.append((run, begin, end))
+            if child is None:
+                if offset == stop or not grow:
+                    return path
+                first = key[offset : offset + width]
+                child = Run(run, run.depth + end, bytearray(first))
+                run.branches.setdefault(end, {})[first] = child
+            run, begin = child, 0
+
+    def _shared_blocks(
+        self, content: bytearray, start: int, key: bytes, offset: int, stop: int
+    ) -> int:
+        width = self.width
+        most = min(len(content) - start, stop - offset) // width
+        if not most or key.startswith(content[start : start + most * width], offset):
+            return most
+        same, differs = 0, most
+        while differs - same > 1:
+            middle = (same + differs) // 2
+            part = content[start + same * width : start + middle * width]
+            if key.startswith(part, offset + same * width):
+                same = middle
+            else:
+                differs = middle
+        return same
+
+    def claim(self, owner: Hashable, key: bytes, blocks: int, held: int) -> Claim:
+        """Marks only the runs beyond `held`, so that hot prefixes collect no claims."""
+        claim = Claim(owner, blocks, [])
+        for run, _, end in self.walk(key, blocks, grow=True):
+            if run.depth + end > held:
+                run.claims[claim] = end
+                claim.runs.append(run)
+        return claim
+
+    def release(self, claim: Claim) -> None:
+        while claim.runs:
+            run = claim.runs.pop()
+            del run.claims[claim]
+            self.prune(run)
+
+    def prune(self, run: Run) -> None:
+        """Drops the content that no holding, claim or branch needs."""
+        while (parent := run.parent) is not None:
+            needed = max(
+                [
+                    0,
+                    *run.branches,
+                    *run.claims.values(),
+                    *[len(holding.states) for holding in run.holdings.values()],
+                ]
+            )
+            if needed:
+                del run.content[needed * self.width :]
+                return
+            position = run.depth - parent.depth
+            siblings = parent.branches[position]
+            del siblings[bytes(run.content[: self.width])]
+            run.parent = None
+            if siblings:
+                return
+            del parent.branches[position]
+            run = parent

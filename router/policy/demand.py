@@ -1,0 +1,18 @@
+"""A request, as the policy sees it."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from router.policy.target import Target
+from router.protocol.layout import Prompt
+
+
+@dataclass(slots=True, eq=False)
+class Demand:
+    candidates: Sequence[Target]
+    prompts: Mapping[Hashable, Prompt]  # by `Target.group`
+    tenant: str = ""
+    priority: int = 0  # lower is sooner, as in vLLM
+    streamed: bool = False  # else no first token is seen
+    max_output_tokens: int | None = None
+    generates: bool = True  # false for embeddings, tokenize and the like, which are never held

@@ -1,0 +1,52 @@
+"""Replays what real vLLM published, and expects what it then reported."""
+
+import base64
+import json
+from pathlib import Path
+
+import pytest
+
+from router.cache.index import CacheIndex
+from router.protocol.events import decode_batch
+from router.protocol.layout import Prompt, parse_render_reply
+from router.protocol.usage import UsageScanner
+
+RECORDINGS = Path(__file__).parent.parent / "recordings"
+
+
+def read(name):
+    return [json.loads(line) for line in (RECORDINGS / name).read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("name", "single_prompts"), [("mixed", 84), ("sliding-window", 66)])
+def test_every_single_prompt_is_predicted_exactly(name, single_prompts):
+    index = CacheIndex()
+    cache = index.add_backend()
+    cache.has_events = True
+    predicted, actual = [], []
+    for record in read(f"{name}.jsonl"):
+        if record["kind"] == "request":
+            prompt = Prompt.whole(parse_render_reply(json.dumps(record["render"]).encode()))
+            if prompt.exact:
+                predicted.append(index.match(prompt, [cache], 0)[0].tokens)
+                actual.append(record["cached_tokens"])
+        for _, _, payload in record.get("frames", ()):
+            cache.apply(decode_batch(base64.b64decode(payload)), 0)
+    assert predicted == actual
+    assert len(actual) == single_prompts
+    assert not +cache.skipped
+
+
+@pytest.mark.parametrize("piece_bytes", [1, 7, 100_000])
+def test_usage_is_read_from_every_recorded_reply(piece_bytes):
+    requests = [record for record in read("mixed.jsonl") if record["kind"] == "request"]
+    assert len({(record["path"], record["content_type"]) for record in requests}) == 8
+    for record in requests:
+        reply = record["reply"].encode()
+        scanner = UsageScanner()
+        for start in range(0, len(reply), piece_bytes):
+            scanner.feed(reply[start : start + piece_bytes])
+        usage = scanner.usage()
+        rendered = record["render"] if isinstance(record["render"], list) else [record["render"]]
+        assert usage.cached_tokens == record["cached_tokens"]
+        assert usage.prompt_tokens == sum(len(prompt["token_ids"]) for prompt in rendered)

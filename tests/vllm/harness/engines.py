@@ -1,0 +1,86 @@
+"""vLLM engines and render servers, set up to start quickly and stay small."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tests.vllm.harness.install import ENGINE, SCRIPTS, Release, install
+from tests.vllm.harness.models import Model
+from tests.vllm.harness.process import Server, fetch, free_port
+
+_ACCESS_LINE = re.compile(r'"([A-Z]+) (/[^ ?]*)\S* HTTP/1\.1"')
+_ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_SMALL = {
+    # Keeps the worker inside the engine's core process: one import of torch and vLLM fewer.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # Engines share a few cores, and OpenMP threads that wait for each other there only spin.
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+}
+
+
+class VllmServer(Server):
+    def __init__(
+        self,
+        release: Release,
+        subcommand: Sequence[str],
+        model: Model,
+        log: Path,
+        flags: Sequence[str],
+        variables: Mapping[str, str],
+    ) -> None:
+        port = free_port()
+        command: list[str | Path] = [install(release) / "python", SCRIPTS / "run_vllm.py"]
+        command += [*subcommand, model.source(), "--served-model-name", model.name]
+        command += ["--host", "127.0.0.1", "--port", str(port)]
+        command += ["--dtype", "float32", "--max-model-len", "2048", *model.flags, *flags]
+        environment = release.environment() | _ON_LOOPBACK | _SMALL | dict(variables)
+        super().__init__(command, environment, port, log)
+        self.model = model
+
+    def requests_logged(self) -> list[tuple[str, str]]:
+        """The method and path of every request in vLLM's own access log."""
+        return _ACCESS_LINE.findall(self.log.read_text(errors="replace"))
+
+
+class Renderer(VllmServer):
+    """`vllm launch render`: the frontend alone, with no weights."""
+
+    def __init__(self, model: Model, log: Path, release: Release = ENGINE) -> None:
+        super().__init__(release, ["launch", "render"], model, log, (), {})
+
+
+class Engine(VllmServer):
+    """`vllm serve` with the flags that the router needs. Later `flags` beat the defaults.
+
+    Events go to free loopback ports, which change at a restart. `events` overrides keys of
+    `--kv-events-config`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        log: Path,
+        *flags: str,
+        block_size: int = 32,
+        events: Mapping[str, object] | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        sockets = {"endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
+        events_config = {"enable_kv_cache_events": True, **sockets, **(events or {})}
+        defaults = [
+            *("--enable-scale-out", "--enable-prompt-tokens-details"),
+            *("--kv-events-config", json.dumps(events_config), "--block-size", str(block_size)),
+            # Eager mode with a stated cache size skips compilation and the warm-up pass.
+            *("--enforce-eager", "--kv-cache-memory-bytes", "64M" if model.is_stand_in else "1G"),
+            *("--max-num-seqs", "32"),
+        ]
+        variables = {"VLLM_SERVER_DEV_MODE": "1", **(variables or {})}
+        super().__init__(ENGINE, ["serve"], model, log, [*defaults, *flags], variables)
+        self.block_size = block_size
+
+    def reset_prefix_cache(self) -> None:
+        reply = fetch(f"{self.url}/reset_prefix_cache", {})
+        if reply.status != 200:
+            raise RuntimeError(f"{self.url} kept its cache: HTTP {reply.status} {reply.body!r}")

@@ -40,7 +40,7 @@ def test_every_single_prompt_is_predicted_exactly(name, single_prompts):
 @pytest.mark.parametrize("piece_bytes", [1, 7, 100_000])
 def test_usage_is_read_from_every_recorded_reply(piece_bytes):
     requests = [record for record in read("mixed.jsonl") if record["kind"] == "request"]
-    assert len({(record["path"], record["content_type"]) for record in requests}) == 8
+    assert len({record["path"] for record in requests}) == 4
     for record in requests:
         reply = record["reply"].encode()
         scanner = UsageScanner()

@@ -19,3 +19,26 @@ $(BIN)/python:
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
+
+# The local engine's real model needs torch, so it gets an environment of its own.
+LOCAL := .venv-local
+
+.PHONY: demo test-local
+
+# For example: make demo ARGS=--keep-running
+demo: $(LOCAL)/.local
+	$(LOCAL)/bin/warmroute demo $(ARGS)
+
+test-local: $(LOCAL)/.tests
+	$(LOCAL)/bin/pytest -q tests/local
+
+$(LOCAL)/bin/python:
+	$(PYTHON) -m venv $(LOCAL)
+
+$(LOCAL)/.local: pyproject.toml | $(LOCAL)/bin/python
+	$(LOCAL)/bin/pip install --editable '.[local]' torch==2.13.0
+	touch $@
+
+$(LOCAL)/.tests: $(LOCAL)/.local
+	$(LOCAL)/bin/pip install --quiet msgpack pytest pytest-asyncio pytest-timeout
+	touch $@

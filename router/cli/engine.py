@@ -1,17 +1,18 @@
 """`warmroute engine`"""
 
 import asyncio
+import math
 import signal
 from typing import Any
 
 import click
 import uvloop
 
+from router.engine.download import DEFAULT_MODEL, ModelError, model_folder
 from router.engine.runner import Runner
 from router.engine.server import LimitsError, running_engine
 from router.engine.simulated import SimulatedRunner
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 POSITIVE = click.IntRange(min=1)
 
 
@@ -39,17 +40,31 @@ def engine(simulated: bool, model: str | None, speed: float | None, **options: A
     """Run a small engine that speaks vLLM's wire, for tests and demos."""
     if speed is not None and not simulated:
         raise click.UsageError("--speed needs --simulated")
-    runner = SimulatedRunner(model or "simulated", speed or 1) if simulated else _load(model)
+    if speed is not None and math.isnan(speed):
+        raise click.UsageError("--speed must be a number")
+    runner = (
+        SimulatedRunner(model or "simulated", speed or 1)
+        if simulated
+        else _load(model or DEFAULT_MODEL)
+    )
     try:
         uvloop.run(_serve(runner, options))
     except LimitsError as error:
         raise click.UsageError(str(error)) from error
+    except MemoryError as error:
+        raise click.UsageError("the KV cache exceeds memory; lower --num-gpu-blocks") from error
     except OSError as error:
         raise click.ClickException(f"cannot listen; change --host or --port: {error}") from error
 
 
-def _load(model: str | None) -> Runner:
-    raise click.ClickException("only --simulated is available")
+def _load(model: str) -> Runner:
+    try:
+        folder = model_folder(model)
+        from router.engine.smolvlm import SmolVlmRunner
+
+        return SmolVlmRunner(model, folder)
+    except ModelError as error:
+        raise click.ClickException(str(error)) from error
 
 
 async def _serve(runner: Runner, options: dict[str, Any]) -> None:

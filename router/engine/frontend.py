@@ -45,7 +45,8 @@ class Frontend:
             if api is COMPLETIONS:
                 return [Prompt(await self._tokens(text)) for text in _prompt_list(body)]
             return [await self._runner.render(await self._turns(api, body))]
-        except (ValueError, OSError, Image.DecompressionBombError) as error:
+        # Pillow reports some broken files as syntax errors.
+        except (ValueError, OSError, SyntaxError, Image.DecompressionBombError) as error:
             raise ApiError(400, "prompt", str(error)) from error
 
     def _request(self, api: Api, body: Body, prompt: Prompt) -> Request:

@@ -16,6 +16,8 @@ from router.protocol.apis import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Api
 
 Json = dict[str, Any]
 
+DONE = b"data: [DONE]\n\n"
+
 
 def _data(payload: Json) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(payload)
@@ -87,10 +89,9 @@ class CompletionReply(Reply):
         return self._chunk(_choice(delta.choice, delta.finish_reason, text=delta.text))
 
     def closing(self) -> bytes:
-        done = b"data: [DONE]\n\n"
         if not (self.body.stream_options or StreamOptions()).include_usage:
-            return done
-        return _data(self._envelope(self.chunk_object, [], usage=self._usage())) + done
+            return DONE
+        return _data(self._envelope(self.chunk_object, [], usage=self._usage())) + DONE
 
     def whole(self) -> Json:
         choices = [

@@ -16,7 +16,7 @@ from router.engine import bodies
 from router.engine.frontend import MAX_BYTES, Frontend
 from router.engine.metrics import EngineMetrics
 from router.engine.publisher import Publisher
-from router.engine.replies import REPLIES, Json, Reply
+from router.engine.replies import DONE, REPLIES, Json, Reply
 from router.engine.runner import Runner
 from router.engine.scheduler import Request
 from router.engine.stepper import Delta, Deltas, Stepper
@@ -169,7 +169,7 @@ async def _stream(api: Api, reply: Reply, deltas: Deltas, stream: web.StreamResp
             delta = await _next_delta(reply, deltas)
             await stream.write(reply.chunk(delta, first=len(reply.pieces[delta.choice]) == 1))
     except ApiError as error:
-        frame = b"event: error\ndata: %b\n\n" if api is MESSAGES else b"data: %b\n\n"
-        await stream.write_eof(frame % error.body(api.path))
+        data = b"data: %b\n\n" % error.body(api.path)
+        await stream.write_eof(b"event: error\n" + data if api is MESSAGES else data + DONE)
     else:
         await stream.write_eof(reply.closing())

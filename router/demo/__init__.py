@@ -1,0 +1,1 @@
+"""The demo: two local engines, the router, and questions about pictures."""

@@ -42,3 +42,12 @@ $(LOCAL)/.local: pyproject.toml | $(LOCAL)/bin/python
 $(LOCAL)/.tests: $(LOCAL)/.local
 	$(LOCAL)/bin/pip install --quiet msgpack pytest pytest-asyncio pytest-timeout
 	touch $@
+
+# These install vLLM under ~/.cache/warmroute on first use, and run it on the CPU.
+.PHONY: test-vllm test-vllm-full
+
+test-vllm: $(VENV)/.dev
+	$(BIN)/pytest -q tests/vllm/quick
+
+test-vllm-full: test-vllm
+	$(BIN)/pytest -q tests/vllm/full

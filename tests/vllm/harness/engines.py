@@ -1,7 +1,7 @@
 """vLLM engines and render servers, set up to start quickly and stay small."""
 
+import base64
 import json
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,7 +9,6 @@ from tests.vllm.harness.install import ENGINE, SCRIPTS, Release, install
 from tests.vllm.harness.models import Model
 from tests.vllm.harness.process import Server, fetch, free_port
 
-_ACCESS_LINE = re.compile(r'"([A-Z]+) (/[^ ?]*)\S* HTTP/1\.1"')
 _ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _SMALL = {
     # Keeps the worker inside the engine's core process: one import of torch and vLLM fewer.
@@ -39,10 +38,6 @@ class VllmServer(Server):
         super().__init__(command, environment, port, log)
         self.model = model
 
-    def requests_logged(self) -> list[tuple[str, str]]:
-        """The method and path of every request in vLLM's own access log."""
-        return _ACCESS_LINE.findall(self.log.read_text(errors="replace"))
-
 
 class Renderer(VllmServer):
     """`vllm launch render`: the frontend alone, with no weights."""
@@ -55,7 +50,7 @@ class Engine(VllmServer):
     """`vllm serve` with the flags that the router needs. Later `flags` beat the defaults.
 
     Events go to free loopback ports, which change at a restart. `events` overrides keys of
-    `--kv-events-config`.
+    `--kv-events-config`. With `tap`, the engine writes down what it receives.
     """
 
     def __init__(
@@ -66,21 +61,39 @@ class Engine(VllmServer):
         block_size: int = 32,
         events: Mapping[str, object] | None = None,
         variables: Mapping[str, str] | None = None,
+        scale_out: bool = True,
+        tap: bool = False,
     ) -> None:
         sockets = {"endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
         events_config = {"enable_kv_cache_events": True, **sockets, **(events or {})}
         defaults = [
-            *("--enable-scale-out", "--enable-prompt-tokens-details"),
+            "--enable-prompt-tokens-details",
             *("--kv-events-config", json.dumps(events_config), "--block-size", str(block_size)),
             # Eager mode with a stated cache size skips compilation and the warm-up pass.
             *("--enforce-eager", "--kv-cache-memory-bytes", "64M" if model.is_stand_in else "1G"),
             *("--max-num-seqs", "32"),
         ]
         variables = {"VLLM_SERVER_DEV_MODE": "1", **(variables or {})}
+        if scale_out:
+            defaults.append("--enable-scale-out")
+        self._tap = log.with_suffix(".posts")
+        if tap:
+            self._tap.touch()
+            defaults += ["--middleware", "wiretap.Wiretap"]
+            variables["WIRETAP_FILE"] = str(self._tap)
         super().__init__(ENGINE, ["serve"], model, log, [*defaults, *flags], variables)
         self.block_size = block_size
 
-    def reset_prefix_cache(self) -> None:
-        reply = fetch(f"{self.url}/reset_prefix_cache", {})
+    def posts_received(self) -> list[tuple[str, bytes]]:
+        """The path and body of every POST so far, as recorded inside the engine."""
+        posts = map(json.loads, self._tap.read_text().splitlines())
+        return [(path, base64.b64decode(body)) for path, body in posts]
+
+    def command(self, path: str, body: object = None) -> None:
+        """POST to one of the engine's admin routes, such as `/reset_prefix_cache`."""
+        reply = fetch(self.url + path, body or {})
         if reply.status != 200:
-            raise RuntimeError(f"{self.url} kept its cache: HTTP {reply.status} {reply.body!r}")
+            raise RuntimeError(f"{self.url}{path}: HTTP {reply.status} {reply.body!r}")
+
+    def reset_prefix_cache(self) -> None:
+        self.command("/reset_prefix_cache")

@@ -38,7 +38,7 @@ TEXT = Model("tiny-text")
 WINDOW = Model("tiny-window")
 """Gemma 3: a 128-token sliding-window layer and a full-attention layer."""
 MAMBA = Model("tiny-mamba")
-"""Granite 4: a Mamba 2 layer and a full-attention layer."""
+"""LFM2: a convolution layer, whose state is cached as Mamba state, and a full-attention layer."""
 VISION = Model(
     "tiny-vision", ("--limit-mm-per-prompt", '{"image":4,"video":0}', "--skip-mm-profiling")
 )

@@ -58,11 +58,11 @@ class Reply:
 
 
 def fetch(url: str, body: object = None, api_key: str | None = None) -> Reply:
-    """GET `url`, or POST `body` to it as JSON. Any status is a reply."""
+    """GET `url`, or POST `body` to it as JSON (bytes go as they are). Any status is a reply."""
     headers = {"content-type": "application/json"}
     if api_key:
         headers["authorization"] = f"Bearer {api_key}"
-    data = None if body is None else json.dumps(body).encode()
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     try:
         response = _direct.open(urllib.request.Request(url, data, headers), timeout=120)
     except urllib.error.HTTPError as error:

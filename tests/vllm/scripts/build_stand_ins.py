@@ -57,16 +57,10 @@ def build_text_models(root: Path) -> None:
             layer_types=["sliding_attention", "full_attention"],
             sliding_window=128,
         ),
-        "tiny-mamba": hf.GraniteMoeHybridConfig(
-            **shape,
-            layer_types=["mamba", "attention"],
-            num_local_experts=0,
-            num_experts_per_tok=0,
-            shared_intermediate_size=2 * HIDDEN,
-            mamba_n_heads=4,
-            mamba_d_head=64,
-            mamba_d_state=16,
-            mamba_chunk_size=32,
+        # Its convolution state is a Mamba group to vLLM. Mamba 2 itself crashes the CPU build
+        # when the prefix cache is on.
+        "tiny-mamba": hf.Lfm2Config(
+            **shape, layer_types=["conv", "full_attention"], conv_dim=HIDDEN, block_dim=HIDDEN
         ),
     }
     for name, config in configs.items():

@@ -1,0 +1,62 @@
+import itertools
+from contextlib import ExitStack, closing
+
+import pytest
+
+pytest.register_assert_rewrite("tests.vllm.checks", "tests.vllm.client")
+
+from tests.vllm.client import Client  # noqa: E402
+from tests.vllm.harness.router import Router  # noqa: E402
+from tests.vllm.prompts import Prompts  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # Fixtures install and start vLLM, under limits of their own.
+        item.add_marker(pytest.mark.timeout(600, func_only=True))
+
+
+@pytest.fixture(scope="session")
+def logs(tmp_path_factory):
+    return tmp_path_factory.mktemp("engines")
+
+
+@pytest.fixture
+def prompts(request):
+    return Prompts(request.node.nodeid)
+
+
+@pytest.fixture
+def start_router(tmp_path):
+    """Starts routers that live for one test. By default they render every request."""
+    numbers = itertools.count()
+
+    def stop(router):
+        router.kill()
+        print(router.log_tail())
+        assert "Traceback" not in router.log.read_text()
+
+    def start(*backends, render=(), mode="always", **variables):
+        if mode is not None:
+            variables["WARMROUTE_RENDER_MODE"] = mode
+        log = tmp_path / f"router-{next(numbers)}.log"
+        router = Router(backends, log, render=render, variables=variables)
+        router.start()
+        stack.callback(stop, router)
+        router.wait_ready(timeout_s=60)
+        router.wait_live()
+        return router
+
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def connect(model):
+    """Opens clients to a router or an engine, by default for the module's `model`."""
+
+    def open_client(server, name=model.name, **options):
+        return stack.enter_context(closing(Client(server.url, name, **options)))
+
+    with ExitStack() as stack:
+        yield open_client

@@ -1,0 +1,1 @@
+"""Every cache layout and fault that a CPU engine can show: `make test-vllm-full`."""

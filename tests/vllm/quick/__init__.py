@@ -1,0 +1,1 @@
+"""Two SmolVLM engines behind the router: `make test-vllm`."""

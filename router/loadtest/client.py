@@ -171,9 +171,9 @@ async def send(
     except TimeoutError:
         sample.error, sample.detail = "timeout", f"no complete reply in {timeout_s:g} s"
     except aiohttp.ClientConnectorError as error:
-        sample.error, sample.detail = "cannot connect", str(error)
+        sample.error, sample.detail = "cannot connect", network_cause(error)
     except aiohttp.ClientError as error:
-        sample.error, sample.detail = "connection lost", _one_line(str(error).encode())
+        sample.error, sample.detail = "connection lost", network_cause(error)
     sample.ended = time.perf_counter()
     return sample
 
@@ -198,6 +198,13 @@ async def _exchange(session: aiohttp.ClientSession, url: str, body: bytes, sampl
         except aiohttp.ClientError as error:
             raise _ReplyError("cut stream", "the connection closed in mid-reply") from error
         reader.close(time.perf_counter())
+
+
+def network_cause(error: aiohttp.ClientError) -> str:
+    if isinstance(error, aiohttp.ClientConnectorError):
+        refused = isinstance(error.os_error, ConnectionRefusedError)
+        return "connection refused" if refused else _one_line(str(error.os_error).encode())
+    return _one_line(str(error).encode())
 
 
 def _error_message(body: bytes) -> str:

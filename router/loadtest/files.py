@@ -1,6 +1,7 @@
 """Workloads read from JSON Lines: Mooncake traces, and the user's own requests."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -113,7 +114,16 @@ def _json_object(line: str) -> _Entry:
     try:
         return msgspec.json.decode(line, type=_Entry)
     except msgspec.DecodeError as error:
-        raise ValueError(f"each line must be one JSON object: {error}") from error
+        raise ValueError(f"each line must be one JSON object: {_fault(line, error)}") from error
+
+
+def _fault(line: str, error: msgspec.DecodeError) -> str:
+    if line.lstrip().startswith("["):
+        return "this is an array; `jq -c '.[]'` splits one into lines"
+    if offset := re.search(r"\(byte (\d+)\)", str(error)):
+        rest = line.encode()[int(offset[1]) :].decode(errors="ignore")
+        return f"{error}, at {rest[:20].rstrip()!r}"
+    return str(error)
 
 
 def _parse_trace_line(entry: _Entry) -> _TraceLine:

@@ -8,6 +8,7 @@ from statistics import fmean
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import NullLocator
 
 from router.loadtest.results import Results, Step
@@ -18,8 +19,10 @@ _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#
 _MARKERS = "os^Dv"
 
 _Measure = Callable[[Step], float | None]
-# Each panel's title, its measure, and the factor from the measure's unit to the title's.
-_PANELS: list[tuple[str, _Measure, float]] = [
+# A panel's title, its measure, and the factor from the measure's unit to the title's.
+_Panel = tuple[str, _Measure, float]
+_ERRORS: _Panel = ("Errors", lambda step: step.failed, 1)
+_PANELS: list[_Panel] = [
     ("Throughput (req/s)", lambda step: step.requests_per_s, 1),
     ("Goodput (req/s within the SLO)", lambda step: step.goodput_per_s, 1),
     ("Cache hit rate (% of prompt tokens)", lambda step: step.hit_rate, 100),
@@ -28,7 +31,7 @@ _PANELS: list[tuple[str, _Measure, float]] = [
     ("Latency p99 (ms)", lambda step: step.latency_s.p99 if step.latency_s else None, 1000),
     ("Inter-token time p99 (ms)", lambda s: s.inter_token_s.p99 if s.inter_token_s else None, 1000),
     ("Backend /health p99 (ms)", lambda step: step.health_p99_s, 1000),
-    ("Errors", lambda step: step.failed, 1),
+    _ERRORS,
 ]
 
 _STYLE = """
@@ -72,8 +75,10 @@ def html_report(results: Results) -> str:
 def plot(steps: Sequence[Step]) -> Figure:
     """A panel for each measure that has data: lines over a sweep, or bars for a single load."""
     panels = [panel for panel in _PANELS if any(panel[1](step) is not None for step in steps)]
+    if not any(step.failed for step in steps):
+        panels.remove(_ERRORS)
     rows = (len(panels) + 2) // 3
-    figure = Figure(figsize=(12, 3 * rows), layout="constrained")
+    figure = Figure(figsize=(12, 3.2 * rows), layout=ConstrainedLayoutEngine(hspace=0.1))
     targets = list(dict.fromkeys(step.target for step in steps))
     loads = sorted({step.load for step in steps})
     handles = {}

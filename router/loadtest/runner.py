@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 
 from router.loadtest.bodies import BodyWriter
-from router.loadtest.client import Sample, open_session, send
+from router.loadtest.client import Sample, network_cause, open_session, send
 from router.loadtest.errors import BenchError
 from router.loadtest.feed import Feed
 from router.loadtest.files import Trace
@@ -81,7 +81,8 @@ async def _prepare(plan: Plan, target: Target, media_url: str) -> BodyWriter:
                 return writer
             if sample.error == "timeout":
                 break
-    raise BenchError(f"{target.url} failed a trial request: {sample.error}: {sample.detail}")
+    cure = " (--scale shortens prompts)" if "context length" in sample.detail else ""
+    raise BenchError(f"{target.url} failed a trial request: {sample.error}: {sample.detail}{cure}")
 
 
 async def _first_model(session: aiohttp.ClientSession, target: Target) -> str:
@@ -98,7 +99,7 @@ async def _first_model(session: aiohttp.ClientSession, target: Target) -> str:
     except TimeoutError as error:
         raise BenchError(f"{url} did not answer in {_MODELS_TIMEOUT_S:g} s") from error
     except aiohttp.ClientError as error:
-        raise BenchError(f"cannot reach {target.url}: {' '.join(str(error).split())}") from error
+        raise BenchError(f"cannot reach {target.url}: {network_cause(error)}") from error
     except (ValueError, IndexError) as error:
         raise BenchError(f"{url} lists no model; {_NO_LIST_CURE}") from error
 

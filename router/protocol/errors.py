@@ -1,6 +1,7 @@
 """Errors that are answered in the shape of the API that was called."""
 
 import json
+from typing import Self
 
 from router.protocol.apis import MESSAGES
 
@@ -27,6 +28,11 @@ class ApiError(Exception):
         self.reason = reason
         self.message = message
         self.param = param
+        self.headers: dict[str, str] = {}
+
+    def with_header(self, name: str, value: object) -> Self:
+        self.headers[name] = str(value)
+        return self
 
     def body(self, path: str) -> bytes:
         openai_type, anthropic_type = _TYPES.get(self.status, ("InternalServerError", "api_error"))

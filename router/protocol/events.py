@@ -1,5 +1,6 @@
 """vLLM's KV event batches. Events are maps today, and were arrays before."""
 
+import struct
 from typing import Any
 
 import msgspec
@@ -90,3 +91,10 @@ def _decode_event(raw: msgspec.Raw) -> Event:
     except _DECODE_ERRORS:
         pass
     return Unreadable("corrupt")
+
+
+def batch_time(payload: bytes) -> float | None:
+    """When the engine made the batch, by its own clock, if that is spelled as usual."""
+    if payload[1:2] != b"\xcb" or len(payload) < 10:
+        return None
+    return float(struct.unpack_from(">d", payload, 2)[0])

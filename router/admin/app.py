@@ -1,0 +1,57 @@
+"""The admin port."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+from router.protocol.apis import APIS
+from router.protocol.errors import ApiError
+
+EXPLAIN = "/explain"
+
+
+class Admin:
+    def __init__(
+        self,
+        metrics: Collector,
+        state: Callable[[], dict[str, Any]],
+        explain: Callable[[web.BaseRequest, str], Awaitable[dict[str, Any]]],
+    ) -> None:
+        self._registry = CollectorRegistry()
+        self._registry.register(metrics)
+        ProcessCollector(registry=self._registry)
+        self._state = state
+        self._explain = explain
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Raises ApiError."""
+        method, path = request.method, request.path
+        if method == "POST" and path.startswith(EXPLAIN) and path.removeprefix(EXPLAIN) in APIS:
+            return web.json_response(await self._explain(request, path.removeprefix(EXPLAIN)))
+        if method == "GET" and path == "/state":
+            return web.json_response(self._state())
+        if method == "GET" and path == "/metrics":
+            return await self._metrics()
+        routes = "GET /metrics, GET /state and POST /explain/<inference path>"
+        raise ApiError(404, "no_route", f"The admin port has {routes}.")
+
+    async def _metrics(self) -> web.Response:
+        """A large fleet has thousands of series, so requests get a turn between families."""
+        page = []
+        for family in list(self._registry.collect()):
+            page.append(generate_latest(_OneFamily(family)))
+            await asyncio.sleep(0)
+        return web.Response(body=b"".join(page), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+class _OneFamily(Collector):
+    def __init__(self, family: Metric) -> None:
+        self._family = family
+
+    def collect(self) -> list[Metric]:
+        return [self._family]

@@ -1,0 +1,83 @@
+"""`warmroute serve`."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import resource
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+import uvloop
+
+from router.cli.config import load_settings
+from router.fleet.notices import log
+from router.policy.dispatcher import POLICIES
+from router.proxy.listener import ListenError
+from router.proxy.service import running_router
+from router.settings import Settings
+
+
+@click.command()
+@click.option("--backend", multiple=True, metavar="URL", help="A vLLM server. Repeat it for each.")
+@click.option(
+    "--render", multiple=True, metavar="URL", help="A render server. Default: the backends."
+)
+@click.option(
+    "--config", type=Path, metavar="FILE", envvar="WARMROUTE_CONFIG", help="Settings, in YAML."
+)
+@click.option("--host", metavar="HOST", help="Default: 127.0.0.1.")
+@click.option("--port", metavar="PORT", help="Default: 8000.")
+@click.option("--admin-host", metavar="HOST", help="For metrics and state. Default: 127.0.0.1.")
+@click.option("--admin-port", metavar="PORT", help="Default: 9090.")
+@click.option("--policy", type=click.Choice(POLICIES), help="The last two are for comparison.")
+def serve(config: Path | None, **flags: Any) -> None:
+    """Route requests to the backend that will answer soonest.
+
+    Flags beat WARMROUTE_* variables, which beat the file.
+    """
+    settings = load_settings(flags, os.environ, config)
+    if not settings.backends:
+        raise click.UsageError("no backend is given; add --backend http://HOST:PORT")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log.setLevel(settings.log_level.upper())
+    _allow_many_connections()
+    try:
+        uvloop.run(_serve(settings))
+    except ListenError as error:
+        raise click.ClickException(str(error)) from None
+
+
+async def _serve(settings: Settings) -> None:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    async with running_router(settings) as router:
+        _calm_the_collector()
+        log.info(
+            "Serving on %s://%s:%d, with metrics at http://%s:%d/metrics",
+            "https" if settings.tls.cert_file else "http",
+            *(settings.host, router.main.port, settings.admin_host, router.admin.port),
+        )
+        await signals.get()
+        log.info("Draining %d requests; signal again to cut them", router.parts.stats.open_requests)
+        endings = [asyncio.create_task(router.main.drain()), asyncio.create_task(signals.get())]
+        await asyncio.wait(
+            endings, timeout=settings.limits.drain_s, return_when=asyncio.FIRST_COMPLETED
+        )
+
+
+def _allow_many_connections() -> None:
+    """A stream takes two descriptors, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _calm_the_collector() -> None:
+    """A full collection walks the whole index, and requests wait for it."""
+    gc.freeze()
+    gc.set_threshold(10_000, 50, 100)

@@ -1,0 +1,103 @@
+"""The HTTP client that talks to engines and renderers."""
+
+import asyncio
+import ssl
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import aiohttp
+from aiohttp.abc import AbstractStreamWriter
+
+# vLLM closes a connection that has been idle for 5 s, and a request sent just then is lost.
+KEEP_ALIVE_S = 3.0
+CONNECT_TIMEOUT_S = 3.0
+MAX_STATUS_BYTES = 16 << 20
+_WRITE_BYTES = 1 << 20
+
+NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # the latter includes TimeoutError
+CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+
+
+class ReplyTooLargeError(aiohttp.ClientError):
+    pass
+
+
+def open_session(ca_file: Path | None) -> aiohttp.ClientSession:
+    """Adds nothing to a request, decodes nothing in a reply, and never waits for a connection."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(
+            limit=0,
+            keepalive_timeout=KEEP_ALIVE_S,
+            ssl=ssl.create_default_context(cafile=ca_file) if ca_file else True,
+        ),
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
+        read_bufsize=1 << 16,
+    )
+
+
+def bearer(key: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+async def read_up_to(reply: aiohttp.ClientResponse, limit_bytes: int) -> bytes:
+    if (reply.content_length or 0) > limit_bytes:
+        raise ReplyTooLargeError
+    pieces, size = [], 0
+    while piece := await reply.content.readany():
+        pieces.append(piece)
+        size += len(piece)
+        if size > limit_bytes:
+            raise ReplyTooLargeError
+    return b"".join(pieces)
+
+
+async def fetch(
+    session: aiohttp.ClientSession, url: str, headers: Mapping[str, str], timeout_s: float
+) -> tuple[int, bytes]:
+    """Raises one of NETWORK_ERRORS."""
+    async with (
+        asyncio.timeout(timeout_s),
+        session.get(url, headers=headers, allow_redirects=False) as reply,
+    ):
+        return reply.status, await read_up_to(reply, MAX_STATUS_BYTES)
+
+
+def describe(error: BaseException) -> str:
+    """For logs. An error's own text may quote a request."""
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "TLS failed; check tls.backend_ca_file"
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return "its name does not resolve"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return "it accepts no connection"
+    return "it timed out" if isinstance(error, TimeoutError) else type(error).__name__
+
+
+def as_payload(pieces: Sequence[bytes]) -> bytes | aiohttp.Payload:
+    return pieces[0] if len(pieces) == 1 and len(pieces[0]) <= _WRITE_BYTES else _Pieces(pieces)
+
+
+class _Pieces(aiohttp.Payload):
+    """A large body, sent without ever being copied whole."""
+
+    _autoclose = True
+
+    def __init__(self, pieces: Sequence[bytes]) -> None:
+        super().__init__(pieces)
+        self._size = sum(map(len, pieces))
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        unpaused_bytes = 0
+        for piece in self._value:
+            await writer.write(piece)
+            unpaused_bytes += len(piece)
+            if unpaused_bytes > _WRITE_BYTES:  # a fast reader would never make `write` wait
+                unpaused_bytes = 0
+                await asyncio.sleep(0)
+        self._value = ()  # the reply refers to its request for as long as it streams
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(self._value).decode(encoding, errors)

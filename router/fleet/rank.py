@@ -1,0 +1,84 @@
+"""One data-parallel rank of a backend, which has a cache and a queue of its own."""
+
+import time
+from collections.abc import Callable
+
+import zmq.asyncio
+
+from router.cache.backend import MAX_BLOCK_TOKENS
+from router.cache.index import CacheIndex
+from router.fleet.subscriber import StreamCounts, Subscriber
+from router.policy.target import Target
+from router.protocol.status import CacheConfig, EventSource
+
+CONNECT_PATIENCE_S = 4.0
+
+
+class Rank:
+    def __init__(self, number: int, index: CacheIndex) -> None:
+        self.number = number
+        self.pin: str | None = None  # the header value that selects it, if there is a choice
+        self.target = Target(index.add_backend(), available=False)
+        self.awake = True
+        self.engine_has_work = False
+        self.counts = StreamCounts()
+        self._subscriber: Subscriber | None = None
+        self._connecting_since: float | None = None
+
+    @property
+    def events(self) -> str:
+        return self._subscriber.state if self._subscriber else "off"
+
+    @property
+    def is_busy(self) -> bool:
+        return self.engine_has_work or self.target.in_flight > 0
+
+    def configure(self, config: CacheConfig, ranks: int) -> None:
+        cache = self.target.cache
+        cache.enabled = config.prefix_caching
+        cache.speculates = config.speculates
+        if config.block_tokens and config.block_tokens <= MAX_BLOCK_TOKENS:
+            cache.suggest_block_size(config.block_tokens)
+        if config.blocks:
+            cache.capacity_blocks = max(1, config.blocks // ranks)
+
+    def set_awake(self, awake: bool) -> None:
+        # Sleep empties the cache, but the event that says so waits for the next step.
+        if self.awake and not awake:
+            self.target.cache.clear_gpu()
+        self.awake = awake
+
+    async def follow(
+        self,
+        context: zmq.asyncio.Context,
+        source: EventSource | None,
+        on_disconnect: Callable[[], None],
+    ) -> None:
+        if self._subscriber and self._subscriber.source != source:
+            await self._unsubscribe()
+        if source and not self._subscriber:
+            cache = self.target.cache
+            self._subscriber = Subscriber(context, source, cache, self.counts, on_disconnect)
+
+    def unreachable_endpoint(self) -> str | None:
+        if not self._subscriber or self.events != "connecting":
+            self._connecting_since = None
+            return None
+        now = time.monotonic()
+        self._connecting_since = self._connecting_since or now
+        overdue = now - self._connecting_since > CONNECT_PATIENCE_S
+        return self._subscriber.source.endpoint if overdue else None
+
+    async def caught_up(self) -> None:
+        if self._subscriber:
+            await self._subscriber.caught_up.wait()
+
+    async def close(self) -> None:
+        self.target.available = False
+        await self._unsubscribe()
+        self.target.cache.reset()
+
+    async def _unsubscribe(self) -> None:
+        subscriber, self._subscriber = self._subscriber, None
+        if subscriber:
+            await subscriber.close()

@@ -1,0 +1,118 @@
+"""Marks along a request's prompt, by which one that extends it is recognised without a render.
+
+A mark is a digest of everything before it. There is one after each message, content part and media
+item, and more inside long texts, at places that depend only on what precedes them.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+import msgspec
+import xxhash
+
+from router.protocol.fields import Fields
+
+MEDIA_KEYS = frozenset(
+    {
+        "image_url",
+        "video_url",
+        "audio_url",
+        "input_audio",
+        "image_embeds",
+        "video_embeds",
+        "audio_embeds",
+        "source",  # of an image in Messages
+    }
+)
+PART_LIST_KEYS = ("content", "output")
+
+_MIN_STEP_BYTES = 128
+_STEPS_PER_TEXT = 32
+_MAX_MARKS = 4096
+_MAX_PART_DEPTH = 4
+_MAX_URL_BYTES = 16384
+_REMOTE = re.compile(rb'"\s*(?:https?|file):', re.IGNORECASE)
+# Claude Code changes this system block with every request, and vLLM drops it.
+_BILLING = b'"x-anthropic-billing-header'
+
+_split_parts = msgspec.json.Decoder(list[Fields | str]).decode
+
+
+@dataclass(slots=True)
+class Outline:
+    digests: list[int] = field(default_factory=list)
+    positions: list[tuple[int, int]] = field(default_factory=list)  # text bytes, media items
+    text_bytes: int = 0
+    media_at: list[int] = field(default_factory=list)  # the text bytes before each item
+    has_remote_media: bool = False
+
+
+def outline_of(values: list[msgspec.Raw], seed: int, leading_bytes: int) -> Outline:
+    """`seed` and `leading_bytes` stand for what a template puts first, such as tools."""
+    tracer = _Tracer(seed, leading_bytes)
+    if leading_bytes >= _MIN_STEP_BYTES:
+        tracer.mark()
+    for value in values:
+        tracer.add(value, 0)
+        tracer.mark()
+    return tracer.outline
+
+
+class _Tracer:
+    def __init__(self, seed: int, leading_bytes: int) -> None:
+        self.outline = Outline(text_bytes=leading_bytes)
+        self._hash = xxhash.xxh3_64(seed=seed)
+        self._marked = (0, 0)
+
+    def mark(self) -> None:
+        outline = self.outline
+        position = outline.text_bytes, len(outline.media_at)
+        if position != self._marked and len(outline.digests) < _MAX_MARKS:
+            self._marked = position
+            outline.digests.append(self._hash.intdigest())
+            outline.positions.append(position)
+
+    def add(self, value: msgspec.Raw, depth: int) -> None:
+        view = memoryview(value)
+        if view[0] != ord("[") or depth > _MAX_PART_DEPTH:
+            self._add_text(view)
+            return
+        try:
+            parts = _split_parts(value)
+        except (ValueError, RecursionError):
+            self._add_text(view)
+            return
+        for part in parts:
+            if isinstance(part, str):
+                self._add_text(memoryview(part.encode()))
+            elif not MEDIA_KEYS.isdisjoint(part):
+                self._add_media(part)
+            elif "text" not in part or memoryview(part["text"])[: len(_BILLING)] != _BILLING:
+                self._add_part(part, depth)
+            self.mark()
+
+    def _add_part(self, part: Fields, depth: int) -> None:
+        for key, value in part.items():
+            if key in PART_LIST_KEYS:
+                self.add(value, depth + 1)
+            elif key != "cache_control":  # clients move it to the latest turn
+                self._add_text(memoryview(value))
+
+    def _add_media(self, part: Fields) -> None:
+        outline = self.outline
+        outline.media_at.append(outline.text_bytes)
+        for key, value in part.items():
+            if key != "cache_control":
+                self._hash.update(memoryview(value))
+            if key in MEDIA_KEYS and len(value) < _MAX_URL_BYTES and _REMOTE.search(bytes(value)):
+                outline.has_remote_media = True
+
+    def _add_text(self, text: memoryview) -> None:
+        outline = self.outline
+        while len(text) > (step := max(_MIN_STEP_BYTES, outline.text_bytes // _STEPS_PER_TEXT)):
+            self._hash.update(text[:step])
+            outline.text_bytes += step
+            self.mark()
+            text = text[step:]
+        self._hash.update(text)
+        outline.text_bytes += len(text)

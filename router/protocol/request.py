@@ -1,0 +1,184 @@
+"""What the router reads from a request's body."""
+
+import hashlib
+import json
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import xxhash
+
+from router.protocol.apis import APIS, COMPLETIONS, MESSAGES, RESPONSES
+from router.protocol.errors import ApiError
+from router.protocol.fields import Fields, is_set, load_leniently, split_fields, value_of
+from router.protocol.layout import Layout, pack_tokens
+from router.protocol.outline import PART_LIST_KEYS, Outline, outline_of
+
+# The first two name hosts for the engine to dial. The third makes it announce blocks twice.
+ENGINE_FIELDS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
+
+_OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_LOGPROBS = ("logprobs", "top_logprobs")
+# Any other field, known or not, is taken to affect the layout.
+_SAMPLING = frozenset(
+    {
+        *_OUTPUT_LIMITS,
+        *_LOGPROBS,
+        *("temperature", "top_p", "top_k", "min_p", "seed", "n", "logit_bias", "min_tokens"),
+        *("presence_penalty", "frequency_penalty", "repetition_penalty", "length_penalty"),
+        *("stop", "stop_sequences", "stop_token_ids", "include_stop_str_in_output", "ignore_eos"),
+        *("allowed_token_ids", "bad_words", "skip_special_tokens", "return_token_ids"),
+        *("stream", "stream_options", "user", "metadata", "request_id", "priority", "store"),
+        *("session_id", "prompt_cache_key", "mm_payload", "return_mm_kwargs"),
+    }
+)
+_TRUNCATION = frozenset({"truncate_prompt_tokens", "truncation"})
+_SYSTEM_FIELDS = ("system", "instructions")
+_PLAIN_TOKEN_FIELDS = _SAMPLING | {"model", "prompt", "cache_salt", "add_special_tokens"}
+_decode_tokens = msgspec.json.Decoder(list[int]).decode
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """What reading a body has to know of its sender."""
+
+    scope: int  # a digest of the credentials, so that no two callers share a key
+    uuid_namespace: str | None = None
+    may_steer_engines: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    path: str
+    fields: Fields
+    scope: int
+    model: str | None
+    key: int = 0  # equal for requests with one layout
+    streamed: bool = False
+    # Its `cached_tokens` is not one prompt's own hit: it has several samples, or remote stages.
+    parallel: bool = False
+    priority: int = 0
+    max_output_tokens: int | None = None
+    previous_response_id: str | None = None
+    own_layout: Layout | None = None  # of a prompt that is token ids already
+    edited_body: bytes | None = None
+    _outline: Outline | None = None
+
+    def outline(self) -> Outline:
+        """Not needed for a request whose layout is known, so it is worked out on demand."""
+        if self._outline is None:
+            api = APIS.get(self.path)
+            names = (*_SYSTEM_FIELDS, api.prompt_field) if api else ("messages", "input")
+            context = {name: raw for name, raw in self.fields.items() if name not in names}
+            leading_bytes = sum(len(raw) for name, raw in context.items() if name not in _SAMPLING)
+            self._outline = outline_of(
+                [self.fields[name] for name in names if name in self.fields],
+                _digest(self.path, context, self.scope) % 2**64,
+                leading_bytes,
+            )
+        return self._outline
+
+    def let_go_of_body(self) -> None:
+        self.fields = {}
+        self.edited_body = None
+
+
+def read_request(path: str, body: bytes, caller: Caller) -> Request:
+    """Raises ApiError."""
+    fields = split_fields(body)
+    steers = _check_engine_fields(fields, caller)
+    edited = None
+    if caller.uuid_namespace and not path.startswith(MESSAGES.path):
+        edited = _with_own_uuids(body, caller.uuid_namespace)
+        fields = split_fields(edited) if edited else fields
+    request = Request(path, fields, caller.scope, _model(fields), edited_body=edited)
+    if api := APIS.get(path):
+        request.key = _digest(path, fields, caller.scope)
+        request.streamed = value_of(fields, "stream") is True
+        request.parallel = steers or value_of(fields, "n") not in (None, 1)
+        if "use_beam_search" in fields and value_of(fields, "use_beam_search"):
+            request.parallel = True
+        request.priority = _integer(fields, "priority") or 0
+        for name in _OUTPUT_LIMITS:
+            if name in fields and (limit := _integer(fields, name)) and limit > 0:
+                request.max_output_tokens = limit
+                break
+        if api is COMPLETIONS:
+            request.own_layout = _own_layout(fields)
+        elif api is RESPONSES and isinstance(
+            earlier := value_of(fields, "previous_response_id"), str
+        ):
+            request.previous_response_id = earlier
+    return request
+
+
+def _model(fields: Fields) -> str | None:
+    model = value_of(fields, "model")
+    if model is not None and not isinstance(model, str):
+        raise ApiError(400, "bad_field", "`model` must be a string.", "model")
+    return model or None
+
+
+def _integer(fields: Fields, name: str) -> int | None:
+    value = value_of(fields, name)
+    return value if type(value) is int and abs(value) < 2**31 else None
+
+
+def _digest(path: str, fields: Fields, scope: int) -> int:
+    ignored = _SAMPLING
+    if "echo" in fields:  # with logprobs it skips the cache
+        ignored = ignored.difference(_LOGPROBS)
+    if not _TRUNCATION.isdisjoint(fields):  # to what the output leaves of the context
+        ignored = ignored.difference(_OUTPUT_LIMITS)
+    digest = xxhash.xxh3_128(path.encode(), seed=scope)
+    for name in sorted(fields.keys() - ignored):
+        digest.update(b"\0%s\0" % name.encode())
+        digest.update(memoryview(fields[name]))
+    return digest.intdigest()
+
+
+def _check_engine_fields(fields: Fields, caller: Caller) -> bool:
+    """Whether the request uses one of them."""
+    if ENGINE_FIELDS.isdisjoint(fields) and "vllm_xargs" not in fields:
+        return False
+    used = [name for name in ENGINE_FIELDS if is_set(fields, name)]
+    if "vllm_xargs" in fields and memoryview(fields["vllm_xargs"])[0] == ord("{"):
+        extras = split_fields(bytes(fields["vllm_xargs"]))
+        used += [f"vllm_xargs.{name}" for name in ENGINE_FIELDS if is_set(extras, name)]
+    if used and not caller.may_steer_engines:
+        name = min(used)
+        raise ApiError(400, "refused_field", f"This router does not accept `{name}`.", name)
+    return bool(used)
+
+
+def _own_layout(fields: Fields) -> Layout | None:
+    if "prompt" not in fields or not _PLAIN_TOKEN_FIELDS.issuperset(fields):
+        return None
+    try:
+        tokens = pack_tokens(_decode_tokens(fields["prompt"]))
+    except (ValueError, struct.error):
+        return None
+    salt = value_of(fields, "cache_salt")
+    return Layout(tokens, salt=salt if isinstance(salt, str) else None) if tokens else None
+
+
+def _with_own_uuids(body: bytes, namespace: str) -> bytes | None:
+    """vLLM serves a media `uuid` from caches that all users share. None if there is none."""
+    # The key may also be spelled with escapes, or in UTF-16.
+    if not any(sign in body for sign in (b'"uuid"', b"\\u006", b"\\u007", b"\0")):
+        return None
+    document = load_leniently(body)
+    parts: list[dict[str, Any]] = []
+    waiting = [value for name, value in document.items() if name != "tools"]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, list):
+            waiting += value
+        elif isinstance(value, dict):
+            if value.get("uuid") is not None:
+                parts.append(value)
+            waiting += [value[key] for key in PART_LIST_KEYS if key in value]
+    for part in parts:
+        part["uuid"] = hashlib.sha256(json.dumps([namespace, part["uuid"]]).encode()).hexdigest()
+    return json.dumps(document, separators=(",", ":")).encode() if parts else None

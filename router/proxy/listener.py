@@ -1,0 +1,169 @@
+"""A listening port: aiohttp's low-level server, with a limit on header time and JSON errors."""
+
+import asyncio
+import contextlib
+import ssl
+import time
+import traceback
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import cast
+
+from aiohttp import web
+
+from router.fleet.notices import log
+from router.protocol.errors import ApiError
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+# Longer than load balancers keep theirs, so that they never send on a connection as it closes.
+KEEP_ALIVE_S = 3630.0
+BACKLOG = 4096
+MAX_HEADER_BYTES = 32768
+_TIMED_OUT = ApiError(408, "slow_client", "The headers took too long to arrive.").body("/")
+_TIMED_OUT_REPLY = (
+    b"HTTP/1.1 408 Request Timeout\r\nContent-Type: application/json\r\nConnection: close\r\n"
+    b"Content-Length: %d\r\n\r\n%s" % (len(_TIMED_OUT), _TIMED_OUT)
+)
+
+
+class ListenError(Exception):
+    pass
+
+
+class _Connection(web.RequestHandler):
+    headers_since: float | None = None
+    is_answering = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.headers_since = time.monotonic()
+        super().connection_made(transport)
+
+    def data_received(self, data: bytes) -> None:
+        if not self.is_answering and self.headers_since is None and data:
+            self.headers_since = time.monotonic()
+        super().data_received(data)
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        """aiohttp would log the line that it could not parse, and that may hold a key."""
+        problem = f"The request is not valid HTTP ({type(exc).__name__})."
+        reply = _error_reply(ApiError(status, "bad_http", problem), "/")
+        reply.force_close()
+        return reply
+
+
+class Listener:
+    def __init__(self, handler: Handler, header_s: float, refusals: Counter[str]) -> None:
+        self.port = 0
+        self.draining = False
+        self._handler = handler
+        self._header_s = header_s
+        self._refusals = refusals
+        self._server = web.Server(self._handle, handler_cancellation=True)
+        self._socket: asyncio.Server | None = None
+
+    @contextlib.asynccontextmanager
+    async def listening(
+        self, host: str, port: int, tls: ssl.SSLContext | None = None
+    ) -> AsyncIterator[None]:
+        """Leaving it cuts whatever is still open."""
+        loop = asyncio.get_running_loop()
+
+        def connection() -> _Connection:
+            return _Connection(
+                self._server,
+                loop=loop,
+                access_log=None,  # type: ignore[arg-type]
+                auto_decompress=False,
+                keepalive_timeout=KEEP_ALIVE_S,
+                max_field_size=MAX_HEADER_BYTES,
+            )
+
+        try:
+            self._socket = await loop.create_server(
+                connection, host, port, ssl=tls, backlog=BACKLOG
+            )
+        except OSError as error:
+            raise ListenError(f"cannot listen on {host}:{port} ({error.strerror})") from None
+        self.port = self._socket.sockets[0].getsockname()[1]
+        sweeper = asyncio.create_task(self._cut_slow_headers())
+        try:
+            yield
+        finally:
+            sweeper.cancel()
+            self._socket.close()
+            for open_connection in self._connections():
+                if open_connection.transport:
+                    open_connection.transport.abort()
+            await asyncio.sleep(0)
+            await self._server.shutdown(1.0)
+
+    async def drain(self) -> None:
+        """Returns when every request has been answered.
+
+        The port stays open for as long as the requests of this moment take, so that a load balancer
+        sees `/ready` fail and loses none of the requests that it sends meanwhile.
+        """
+        self.draining = True
+        first = [one for one in self._connections() if one.is_answering]
+        while any(one.is_answering for one in first):
+            await asyncio.sleep(0.02)
+        if self._socket:
+            self._socket.close()
+        await asyncio.sleep(0.02)
+        while any(_has_work(one) for one in self._connections()):
+            await asyncio.sleep(0.02)
+
+    def _connections(self) -> list[_Connection]:
+        return cast(list[_Connection], self._server.connections)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection = cast(_Connection, request.protocol)
+        connection.is_answering, connection.headers_since = True, None
+        try:
+            reply = await self._handler(request)
+        except ApiError as error:
+            reply = self._refuse(request, error)
+        except ConnectionError:
+            reply = web.Response(status=499)  # the client has left
+        except Exception as error:
+            where = "".join(traceback.format_tb(error.__traceback__))
+            log.error("A request failed with %s, which is a bug:\n%s", type(error).__name__, where)
+            reply = self._refuse(request, ApiError(500, "internal", "The router failed."))
+        finally:
+            connection.is_answering = False
+        if self.draining or not request.content.is_eof():
+            reply.force_close()
+        return reply
+
+    def _refuse(self, request: web.BaseRequest, error: ApiError) -> web.Response:
+        self._refusals[error.reason] += 1
+        if request.writer.output_size and request.transport:
+            request.transport.close()  # a reply has begun, and must not look complete
+        return _error_reply(error, request.path)
+
+    async def _cut_slow_headers(self) -> None:
+        while True:
+            await asyncio.sleep(min(1.0, self._header_s / 2))
+            cutoff = time.monotonic() - self._header_s
+            for one in self._connections():
+                if one.headers_since and one.headers_since < cutoff and one.transport:
+                    self._refusals["slow_client"] += 1
+                    one.transport.write(_TIMED_OUT_REPLY)
+                    one.force_close()
+
+
+def _has_work(connection: _Connection) -> bool:
+    transport = connection.transport
+    return bool(transport and (connection.is_answering or transport.get_write_buffer_size()))
+
+
+def _error_reply(error: ApiError, path: str) -> web.Response:
+    headers = {"Content-Type": "application/json", **error.headers}
+    return web.Response(status=error.status, body=error.body(path), headers=headers)

@@ -1,0 +1,83 @@
+"""Finds the backend that holds a stored response. Any replica can, since it asks the engines."""
+
+import asyncio
+import re
+from collections import OrderedDict
+from collections.abc import Mapping
+
+import aiohttp
+
+from router.fleet.backend import PROBE_TIMEOUT_S, Backend
+from router.fleet.client import NETWORK_ERRORS
+from router.fleet.fleet import Fleet
+from router.protocol.errors import ApiError
+
+MAX_REMEMBERED = 100_000
+# Nothing that could make a path mean another route.
+RESPONSE_ID = r"(?!render(?:/|$))[A-Za-z0-9_][A-Za-z0-9_.:-]{0,255}"
+_IS_ID = re.compile(RESPONSE_ID).fullmatch
+_ID_IN_REPLY = re.compile(rb'"id":\s*"(%s)"' % RESPONSE_ID.encode())
+
+
+class Owners:
+    def __init__(self, fleet: Fleet, session: aiohttp.ClientSession) -> None:
+        self._fleet = fleet
+        self._session = session
+        # By caller too, since a client may choose its response's id.
+        self._urls: OrderedDict[tuple[int, str], str] = OrderedDict()
+
+    def note(self, scope: int, first_piece: bytes, url: str) -> None:
+        if found := _ID_IN_REPLY.search(first_piece, 0, 1024):
+            self._remember((scope, found[1].decode()), url)
+
+    def _remember(self, key: tuple[int, str], url: str) -> None:
+        self._urls[key] = url
+        if len(self._urls) > MAX_REMEMBERED:
+            self._urls.popitem(last=False)
+
+    async def find(
+        self, scope: int, response_id: str, headers: Mapping[str, str]
+    ) -> Backend | None:
+        """None if no backend has it, so that any may say so. Raises ApiError."""
+        if not _IS_ID(response_id):
+            return None
+        backends = self._fleet.backends
+        if owner := backends.get(self._urls.get((scope, response_id), "")):
+            return owner
+        credentials = {name: headers[name] for name in ("Authorization",) if name in headers}
+        asking = {
+            asyncio.create_task(self._has(backend, response_id, credentials)): backend
+            for backend in backends.values()
+        }
+        unanswered = False
+        try:
+            while asking:
+                done, _ = await asyncio.wait(asking, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    backend = asking.pop(task)
+                    if task.result():
+                        self._remember((scope, response_id), backend.url)
+                        return backend
+                    unanswered |= task.result() is None
+        finally:
+            for task in asking:
+                task.cancel()
+        if unanswered:
+            message = "No available backend has this response, and some backends do not answer."
+            raise ApiError(503, "unknown_response", message)
+        return None
+
+    async def _has(
+        self, backend: Backend, response_id: str, headers: Mapping[str, str]
+    ) -> bool | None:
+        if not backend.healthy:
+            return None
+        url = f"{backend.url}/v1/responses/{response_id}"
+        try:
+            async with (
+                asyncio.timeout(PROBE_TIMEOUT_S),
+                self._session.get(url, headers=headers, allow_redirects=False) as reply,
+            ):
+                return reply.status == 200
+        except NETWORK_ERRORS:
+            return None

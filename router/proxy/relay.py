@@ -1,0 +1,69 @@
+"""Passes an engine's reply to the client unchanged, each piece as it comes."""
+
+import asyncio
+from collections.abc import Callable
+
+import aiohttp
+from aiohttp import web
+
+from router.fleet.client import NETWORK_ERRORS
+from router.protocol.usage import UsageScanner
+from router.proxy.callers import end_to_end
+
+# Until the client has been sent something, a failed backend can be replaced unseen. So the
+# reply's headers wait for its first piece, but not so long that a client would miss them.
+HOLD_HEADERS_S = 1.0
+
+
+class Relay:
+    __slots__ = ("_content", "_first", "_upstream", "outcome", "scanner")
+
+    def __init__(self, upstream: aiohttp.ClientResponse) -> None:
+        self.scanner = UsageScanner()
+        self.outcome = "aborted"  # until it is "whole" or "cut"
+        self._upstream = upstream
+        self._content = upstream.content
+        self._first = b""
+
+    async def begin(self) -> None:
+        """Raises one of NETWORK_ERRORS, with nothing sent to the client yet."""
+        self._first = self._content.read_nowait()
+        if not self._first and not self._content.at_eof():
+            hold = asyncio.timeout(HOLD_HEADERS_S)
+            try:
+                async with hold:
+                    self._first = await self._content.readany()
+            except TimeoutError:
+                if not hold.expired():
+                    raise
+
+    async def run(
+        self, client: web.BaseRequest, added: dict[str, str], watch: Callable[[bytes], bool]
+    ) -> web.StreamResponse:
+        """`watch` sees each piece, once it has been sent on, until it returns False."""
+        upstream, content, piece = self._upstream, self._content, self._first
+        headers = end_to_end(upstream.headers)
+        headers.update(added)
+        if content.at_eof():
+            self.scanner.feed(piece)
+            watch(piece)
+            self.outcome = "whole"
+            return web.Response(body=piece, status=upstream.status, headers=headers)
+        reply = web.StreamResponse(status=upstream.status, headers=headers)
+        write = (await reply.prepare(client) or client.writer).write
+        feed, read, watching = self.scanner.feed, content.readany, True
+        while True:
+            if piece:
+                feed(piece)
+                await write(piece)  # waits for a slow client, which in turn stops our reading
+                watching = watching and watch(piece)
+            try:
+                piece = await read()
+            except NETWORK_ERRORS:
+                self.outcome = "cut"
+                if client.transport:
+                    client.transport.close()  # with no last chunk, so that clients raise
+                return reply
+            if not piece:
+                self.outcome = "whole"
+                return reply

@@ -1,0 +1,62 @@
+"""The render that runs behind a request which was dispatched without one."""
+
+import asyncio
+import time
+
+from router.fleet.backend import Backend
+from router.fleet.fleet import GroupRoute
+from router.policy.booking import Booking
+from router.render.job import Job
+from router.render.planner import Finding, Planner
+
+# By then the events of a request that has been answered are in.
+LAST_LOOK_S = 0.25
+
+
+class FollowUp:
+    def __init__(
+        self,
+        planner: Planner,
+        job: Job,
+        part: GroupRoute,
+        finding: Finding,
+        booking: Booking,
+        backend: Backend,
+    ) -> None:
+        self._planner = planner
+        self._job = job
+        self._group = backend.group
+        self._part = part
+        self._finding = finding
+        self._booking = booking
+        self._backend_url = backend.url
+        self._following = False
+        # A renderer decodes media on the thread that serving uses. If the request is in the right
+        # place already, its render can wait until the engine is past that.
+        self._look(may_start=finding.source == "skipped" or not job.request.outline().media_at)
+
+    @property
+    def needs_body(self) -> bool:
+        cache = self._booking.target.cache
+        return self._finding.may_render and (cache.missed_events or bool(cache.orphans))
+
+    def on_first_byte(self) -> None:
+        self._look(may_start=True)
+
+    def on_served(self) -> None:
+        if self.needs_body:
+            asyncio.get_running_loop().call_later(LAST_LOOK_S, self._look, True)
+
+    def _look(self, may_start: bool) -> None:
+        finding, target = self._finding, self._booking.target
+        # Events with unknown parents can be placed only by the layout of a prompt sent there.
+        needed = bool(target.cache.orphans) and not finding.prompt.exact
+        if may_start and finding.may_render and (needed or finding.wants_render):
+            self._planner.render_behind(
+                self._job, self._group, self._part, finding, needed, self._backend_url
+            )
+        if finding.flight and not self._following:
+            self._following = True
+            forecast = self._booking.forecast
+            finding.flight.sent_to.append(target)
+            finding.flight.follow(lambda layout: forecast.learn(layout, time.monotonic()))

@@ -1,0 +1,36 @@
+"""A request, as a renderer gets it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from multidict import CIMultiDict
+
+from router.protocol.apis import Api
+from router.protocol.request import Request
+
+# Both spellings: older engines know only the first, and in newer ones the second overrides it.
+_NO_TENSORS = b',"return_mm_kwargs":false,"mm_payload":"none"}'
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    api: Api
+    request: Request
+    body: Sequence[bytes]
+    headers: CIMultiDict[str]  # as the engine gets them
+
+    def render_body(self, model: str | None) -> list[bytes]:
+        """The client's own bytes, with our fields last: of two equal keys vLLM takes the later."""
+        pieces = list(self.body)
+        while len(pieces) > 1 and b"}" not in pieces[-1]:
+            pieces.pop()
+        renamed = b',"model":%s' % json.dumps(model).encode() if model else b""
+        pieces[-1] = pieces[-1].rpartition(b"}")[0] + renamed + _NO_TENSORS
+        return pieces
+
+    def render_headers(self) -> CIMultiDict[str]:
+        headers = self.headers.copy()
+        headers["Content-Type"] = "application/json"
+        headers.popall("Accept-Encoding", None)
+        return headers

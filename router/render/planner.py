@@ -1,0 +1,242 @@
+"""Finds out as much of a request's layout as is worth the wait.
+
+    known (token ids, or in the memo)       route at once
+    one candidate                           route at once
+    extends a known request                 route at once from the shared part, render behind
+    likely gain <= the render's cost        route at once, render behind
+    otherwise                               wait for the render, up to a deadline
+
+A sample of the requests that need no render gets one anyway, as a check.
+"""
+
+import asyncio
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from router.cache.index import CacheIndex
+from router.fleet.fleet import GroupRoute, Route
+from router.fleet.identity import Group
+from router.policy.target import Target
+from router.protocol.layout import Layout, Prompt
+from router.render.flight import Flight
+from router.render.habits import Habits
+from router.render.job import Job
+from router.render.memo import Memo, Overlap
+from router.render.pool import RenderPool, Urgency
+from router.settings import RenderSettings
+
+SOURCES = ("rendered", "memo", "token_ids", "extension", "skipped", "failed")
+
+SAMPLE_EVERY, SAMPLE_GAP_S = 64, 1.0
+# A sample that is waited for also checks the index, but only a short wait is worth that.
+SAMPLE_WAIT_S = 0.05
+MIN_TRUST = 0.5
+MIN_DEADLINE_S, UNMEASURED_DEADLINE_S = 0.5, 2.0
+# A request that adds less than this share to a known one can leave its render to a later turn.
+MIN_NEW_SHARE = 1 / 16
+
+
+@dataclass(slots=True)
+class Finding:
+    """What is known of a request in one group, and what is left to do after its dispatch."""
+
+    prompt: Prompt
+    source: str
+    overlap: Overlap | None = None
+    wants_render: bool = False
+    may_render: bool = False
+    flight: Flight | None = None
+    failure: str | None = None
+
+
+class Planner:
+    def __init__(
+        self,
+        settings: RenderSettings,
+        pool: RenderPool,
+        index: CacheIndex,
+        prefill_seconds: Callable[[Target, int], float],
+        on_render: Callable[[bool, float], None],
+    ) -> None:
+        """`on_render` gets whether a finished render had media, and its time."""
+        self.memo = Memo()
+        self.sources: Counter[str] = Counter()
+        self.fallbacks: Counter[str] = Counter()
+        self.behind: Counter[str] = Counter()  # done, failed or shed
+        self._settings = settings
+        self._always = settings.mode == "always"
+        self._pool = pool
+        self._index = index
+        self._prefill_seconds = prefill_seconds
+        self._on_render = on_render
+        self._habits: defaultdict[Group, Habits] = defaultdict(Habits)
+        self._flights: dict[Hashable, Flight] = {}
+        self._unsampled = 0
+        self._sampled_at = -math.inf
+
+    async def close(self) -> None:
+        for flight in list(self._flights.values()):
+            await flight.cancel()
+
+    async def find(self, job: Job, route: Route) -> dict[Group, Finding]:
+        has_choice = len(route.targets) > 1
+        if len(route.groups) == 1:
+            ((group, part),) = route.groups.items()
+            return {group: await self._find(job, group, part, has_choice)}
+        searches = [
+            self._find(job, group, part, has_choice) for group, part in route.groups.items()
+        ]
+        return dict(zip(route.groups, await asyncio.gather(*searches), strict=True))
+
+    async def render_now(self, job: Job, group: Group, part: GroupRoute) -> Layout | str:
+        """For an explanation: always a new render, from which nothing is learned."""
+        attempt = self._pool.reserve(job, group, part, Urgency.EXPLAIN)
+        if isinstance(attempt, str):
+            return attempt
+        return await attempt.run(job, part, self._settings.timeout_s)
+
+    async def _find(self, job: Job, group: Group, part: GroupRoute, has_choice: bool) -> Finding:
+        request, now = job.request, time.monotonic()
+        if not self._always:
+            if layout := request.own_layout:
+                layout.adapter = part.adapter
+                return Finding(Prompt.whole(layout), "token_ids")
+            if prompt := self.memo.get(group, request.key, now):
+                sampled = self._is_sampled(now)
+                return Finding(prompt, "memo", wants_render=sampled, may_render=sampled)
+        outline, habits = request.outline(), self._habits[group]
+        overlap = self.memo.overlap(group, outline)
+        guess = habits.guess(outline, overlap)
+        extends = overlap and (overlap.is_whole or 2 * overlap.tokens >= guess.total_tokens)
+        finding = Finding(guess, "extension" if extends else "skipped", overlap)
+        if outline.has_remote_media and not self._settings.media_urls:
+            return finding
+        finding.may_render = True
+        if self._always:
+            return await self._wait(job, group, part, finding, None)
+        deadline_s = self._weigh(job, group, part, finding, has_choice)
+        return await self._wait(job, group, part, finding, deadline_s) if deadline_s else finding
+
+    def _weigh(
+        self, job: Job, group: Group, part: GroupRoute, finding: Finding, has_choice: bool
+    ) -> float | None:
+        """How long to wait for a render, if at all."""
+        outline, habits, guess = job.request.outline(), self._habits[group], finding.prompt
+        cost_s = habits.render_seconds(outline)
+        deadline_s = max(4 * cost_s, MIN_DEADLINE_S)
+        if not habits.is_measured(outline):
+            deadline_s = max(deadline_s, UNMEASURED_DEADLINE_S)
+        if self._is_sampled(time.monotonic()):
+            finding.wants_render = True
+            if cost_s < SAMPLE_WAIT_S and not outline.media_at:
+                return deadline_s
+        if not has_choice:
+            return None
+        if finding.source == "extension" and finding.overlap and habits.trust >= MIN_TRUST:
+            new_share = 1 - finding.overlap.tokens / guess.total_tokens
+            has_expired = finding.overlap.text_bytes == outline.text_bytes
+            finding.wants_render |= new_share >= MIN_NEW_SHARE or has_expired
+            return None
+        finding.wants_render = True
+        # A twin that is being rendered is about to be held somewhere.
+        share = 1.0 if (group, job.request.key) in self._flights else habits.gain
+        unknown_tokens = guess.total_tokens - guess.known_tokens
+        gain_s = share * self._prefill_seconds(part.targets[0], unknown_tokens)
+        return (
+            max(deadline_s, gain_s) if gain_s > cost_s or not habits.is_measured(outline) else None
+        )
+
+    def _is_sampled(self, now: float) -> bool:
+        self._unsampled += 1
+        if self._unsampled < SAMPLE_EVERY or now - self._sampled_at < SAMPLE_GAP_S:
+            return False
+        self._unsampled, self._sampled_at = 0, now
+        return True
+
+    async def _wait(
+        self, job: Job, group: Group, part: GroupRoute, finding: Finding, deadline_s: float | None
+    ) -> Finding:
+        result: Layout | Flight | str = self._fly(job, group, part, finding, Urgency.NEEDED)
+        if isinstance(result, Flight):
+            finding.flight = result
+            # No request waits on a renderer that has yet to prove itself again.
+            result = "circuit_open" if result.attempt.is_trial else await result.wait(deadline_s)
+        if isinstance(result, Layout):
+            return Finding(Prompt.whole(result), "rendered")
+        self.fallbacks[result] += 1
+        finding.source, finding.failure = "failed", result
+        finding.wants_render = finding.may_render = False
+        return finding
+
+    def render_behind(
+        self, job: Job, group: Group, part: GroupRoute, finding: Finding, needed: bool, busy: str
+    ) -> None:
+        """Starts `finding.flight`, if possible on another server than the `busy` one."""
+        urgency = Urgency.NEEDED if needed else Urgency.OPTIONAL
+        flight = self._fly(job, group, part, finding, urgency, busy)
+        finding.wants_render = False
+        if isinstance(flight, str):
+            self.behind["shed"] += 1
+            return
+        finding.flight, finding.may_render = flight, False
+        flight.when_done(
+            lambda result: self.behind.update(["done" if isinstance(result, Layout) else "failed"])
+        )
+
+    def _fly(
+        self,
+        job: Job,
+        group: Group,
+        part: GroupRoute,
+        finding: Finding,
+        urgency: Urgency,
+        avoid: str | None = None,
+    ) -> Flight | str:
+        key, outline = job.request.key, job.request.outline()
+        name: Hashable = object() if self._always else (group, key)
+        shared = self._flights.get(name)
+        if shared and not shared.is_abandoned:
+            return shared
+        attempt = self._pool.reserve(job, group, part, urgency, avoid)
+        if isinstance(attempt, str):
+            return attempt
+        flight = self._flights[name] = Flight(
+            job,
+            part,
+            attempt,
+            self._settings.timeout_s,
+            lambda failed: self._pool.reserve(job, group, part, urgency, failed),
+        )
+        guess, overlap = finding.prompt, finding.overlap
+
+        def land(result: Layout | str | None) -> None:
+            if self._flights.get(name) is flight:
+                del self._flights[name]
+            if not isinstance(result, Layout):
+                return
+            self._on_render(bool(outline.media_at), flight.attempt.seconds)
+            habits, now = self._habits[group], time.monotonic()
+            habits.learn_cost(outline, flight.attempt.seconds)
+            habits.learn_shape(outline, overlap, result)
+            if not self._always:
+                lasts_s = self._settings.media_url_ttl_s if outline.has_remote_media else math.inf
+                self.memo.put(group, key, outline, result, now + lasts_s)
+            if weighed and not self._always:
+                others = [target for target in part.targets if target not in flight.sent_to]
+                self._learn_gain(habits, guess, Prompt.whole(result), others)
+
+        weighed = finding.source == "skipped" or self._habits[group].trust < MIN_TRUST
+        flight.when_done(land)
+        return flight
+
+    def _learn_gain(
+        self, habits: Habits, guess: Prompt, whole: Prompt, targets: list[Target]
+    ) -> None:
+        if caches := [target.cache for target in targets]:
+            now = time.monotonic()
+            known, found = (self._index.match(prompt, caches, now) for prompt in (guess, whole))
+            gained = max(full.tokens - part.tokens for part, full in zip(known, found, strict=True))
+            habits.learn_gain(max(0, gained), whole.total_tokens - guess.known_tokens)

@@ -1,0 +1,193 @@
+"""The renderers of each group of backends, and one render's way through them."""
+
+import asyncio
+import enum
+import functools
+import time
+from collections.abc import Mapping, Sequence
+from weakref import WeakKeyDictionary
+
+import aiohttp
+
+from router.fleet.backend import PROBE_TIMEOUT_S, Backend, Intervals
+from router.fleet.client import NETWORK_ERRORS, describe, fetch
+from router.fleet.fleet import GroupRoute
+from router.fleet.identity import Group, identify
+from router.protocol.layout import Layout
+from router.render.job import Job
+from router.render.renderer import Lane, Renderer
+
+_RENDERERS_FAULTS = frozenset({"timeout", "unreachable", "error", "bad_reply", "too_large"})
+
+
+class Urgency(float, enum.Enum):
+    """How loaded a lane may be, in multiples of its slots, and still take a render."""
+
+    OPTIONAL = 0.5
+    NEEDED = 16.0
+    EXPLAIN = 32.0
+
+
+class Attempt:
+    """One render on one renderer. It has its place in the lane from the start."""
+
+    def __init__(self, renderer: Renderer, lane: Lane) -> None:
+        self.renderer = renderer
+        self.is_trial = lane.breaker.tripped
+        self.seconds = 0.0
+        self._lane = lane
+        self._started = False
+        self._struck = False
+        self._open = True
+        lane.load += 1
+        lane.on_trial |= self.is_trial
+
+    async def run(self, job: Job, part: GroupRoute, timeout_s: float) -> Layout | str:
+        result: Layout | str
+        try:
+            async with asyncio.timeout(timeout_s), self._lane.free:
+                self._started, started_at = True, time.monotonic()
+                result = await self.renderer.render(job, self._model(job, part), part.adapter)
+                self.seconds = time.monotonic() - started_at
+        except TimeoutError:
+            result = "timeout" if self._started else "busy"
+        finally:
+            self.close()
+        if isinstance(result, Layout):
+            self._lane.breaker.succeed()
+            self.renderer.notices.clear("failing")
+        elif result in _RENDERERS_FAULTS:
+            self.strike()
+        return result
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._lane.load -= 1
+            self._lane.on_trial &= not self.is_trial
+
+    def strike(self) -> None:
+        if self._started and not self._struck:
+            self._struck = True
+            self._lane.breaker.fail(time.monotonic())
+            if self._lane.breaker.tripped:
+                self.renderer.notices.warn(
+                    "failing",
+                    "fails to render, or is too slow, so requests are routed by load until it "
+                    "recovers. See its log, or add render servers with --render.",
+                )
+
+    def _model(self, job: Job, part: GroupRoute) -> str | None:
+        """An adapter shares its base model's layout, and a render server may not know of it."""
+        identity = self.renderer.identity
+        own = identity.base if identity else None
+        if identity and own and job.request.model and job.request.model not in identity.cards:
+            return own.id
+        base = own or part.backends[0].identity.base
+        return base.id if part.adapter and base else None
+
+
+class RenderPool:
+    def __init__(
+        self,
+        session: aiohttp.ClientSession,
+        urls: Sequence[str],
+        credentials: Mapping[str, str],
+        intervals: Intervals,
+    ) -> None:
+        self.dedicated = [Renderer(url, session) for url in dict.fromkeys(urls)]
+        self.probed = [asyncio.Event() for _ in self.dedicated]
+        self._session = session
+        self._credentials = credentials
+        self._intervals = intervals
+        self._own: WeakKeyDictionary[Backend, Renderer] = WeakKeyDictionary()
+        self._turn = 0
+        self._tasks = [
+            asyncio.create_task(self._watch(*pair))
+            for pair in zip(self.dedicated, self.probed, strict=True)
+        ]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def reserve(
+        self, job: Job, group: Group, part: GroupRoute, urgency: Urgency, avoid: str | None = None
+    ) -> Attempt | str:
+        """The least loaded lane, and not on `avoid` if there is a choice. Or why there is none."""
+        now = time.monotonic()
+        renderers = [renderer for renderer in self._serving(group, part) if renderer.reachable]
+        if not renderers:
+            return "unreachable"
+        renderers = [renderer for renderer in renderers if not renderer.lacks(job.api, now)]
+        if not renderers:
+            return "no_route"
+        self._turn += 1
+        first = self._turn % len(renderers)
+        has_media = bool(job.request.outline().media_at)
+        lanes = [
+            (renderer, renderer.media if has_media else renderer.text)
+            for renderer in renderers[first:] + renderers[:first]
+        ]
+        working = [(renderer, lane) for renderer, lane in lanes if not lane.breaker.tripped]
+        if urgency is Urgency.EXPLAIN:
+            working = working or lanes
+        elif urgency is Urgency.OPTIONAL or not working or self._turn % 8 == 0:
+            for renderer, lane in lanes:
+                if lane.breaker.tripped and not lane.on_trial and not lane.breaker.is_paused(now):
+                    return Attempt(renderer, lane)
+        if not working:
+            return "circuit_open"
+        renderer, lane = min(
+            working, key=lambda pair: (pair[0].url == avoid, pair[0].media.load > 0, pair[1].load)
+        )
+        if lane.load >= lane.slots / 2:
+            renderer, lane = min(working, key=lambda pair: pair[1].load)
+        return Attempt(renderer, lane) if lane.load < urgency.value * lane.slots else "busy"
+
+    def _serving(self, group: Group, part: GroupRoute) -> list[Renderer]:
+        known = [(one, one.identity.group) for one in self.dedicated if one.identity]
+        matching = [renderer for renderer, its_group in known if its_group.agrees_with(group)]
+        # The operator keeps render off the engines, and a dead render server does not change that.
+        if matching or (self.dedicated and not known):
+            return matching
+        for renderer, its_group in known:
+            renderer.notices.warn(
+                f"differs from {group}",
+                f"runs vLLM {its_group.version} with {its_group.model}, so it cannot render for "
+                f"backends that run {group.version} with {group.model}. They render for "
+                "themselves; give them a render server with the same version and --model.",
+            )
+        return [self._own_renderer(backend) for backend in part.backends]
+
+    def _own_renderer(self, backend: Backend) -> Renderer:
+        renderer = self._own.get(backend)
+        if renderer is None:
+            renderer = self._own[backend] = Renderer(backend.url, self._session)
+            renderer.notices = backend.notices
+        if not renderer.reachable:
+            backend.note_unreachable()  # its probes decide from here on
+            renderer.reachable = True
+        renderer.identity = backend.identity
+        return renderer
+
+    async def _watch(self, renderer: Renderer, probed: asyncio.Event) -> None:
+        get = functools.partial(self._get, renderer.url)
+        due_at = 0.0
+        while True:
+            if not renderer.reachable or time.monotonic() >= due_at:
+                try:
+                    renderer.identity, renderer.reachable = await identify(get), True
+                    renderer.notices.clear("down")
+                    due_at = time.monotonic() + self._intervals.identify_s
+                except NETWORK_ERRORS as error:
+                    if renderer.identity is None:
+                        renderer.notices.warn(
+                            "down", f"cannot render, {describe(error)}: start it."
+                        )
+                probed.set()
+            await asyncio.sleep(self._intervals.probe_s)
+
+    async def _get(self, url: str, path: str) -> tuple[int, bytes]:
+        return await fetch(self._session, url + path, self._credentials, PROBE_TIMEOUT_S)

@@ -1,0 +1,100 @@
+"""One server that renders. Text and media have a lane each, so that neither holds up the other."""
+
+import asyncio
+import time
+
+import aiohttp
+
+from router.fleet.breaker import Breaker
+from router.fleet.client import (
+    CONNECT_ERRORS,
+    NETWORK_ERRORS,
+    ReplyTooLargeError,
+    as_payload,
+    describe,
+    read_up_to,
+)
+from router.fleet.identity import Identity
+from router.fleet.notices import Notices
+from router.protocol.apis import Api
+from router.protocol.layout import Layout, LayoutError, parse_render_reply
+from router.render.job import Job
+
+FAILURES = (
+    "timeout",
+    "unreachable",
+    "error",  # a 5xx
+    "bad_reply",
+    "too_large",  # it sent tensors
+    "no_route",
+    "rejected",  # a 4xx, which the engine will give the client too
+    "busy",
+    "circuit_open",
+)
+TEXT_SLOTS, MEDIA_SLOTS = 16, 4
+# Two million tokens. With tensors, one image is larger.
+MAX_REPLY_BYTES = 16 << 20
+LONGEST_PAUSE_S = 8.0
+MISSING_ROUTE_PAUSE_S = 10.0
+
+
+class Lane:
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
+        self.load = 0  # rendering or waiting for a slot
+        self.free = asyncio.Semaphore(slots)
+        self.breaker = Breaker(LONGEST_PAUSE_S)
+        self.on_trial = False  # one render is finding out whether a tripped lane works again
+
+
+class Renderer:
+    def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
+        self.url = url
+        self.identity: Identity | None = None  # until it first answers
+        self.reachable = True
+        self.notices = Notices(url)
+        self.text = Lane(TEXT_SLOTS)
+        self.media = Lane(MEDIA_SLOTS)
+        self._session = session
+        self._lacks_until: dict[Api, float] = {}
+
+    def lacks(self, api: Api, now: float) -> bool:
+        return now < self._lacks_until.get(api, 0.0)
+
+    async def render(self, job: Job, model: str | None, adapter: str | None) -> Layout | str:
+        """Returns the layout, or one of FAILURES. `model` replaces the request's."""
+        try:
+            async with self._session.post(
+                self.url + job.api.render_path,
+                data=as_payload(job.render_body(model)),
+                headers=job.render_headers(),
+                allow_redirects=False,
+            ) as reply:
+                status, body = reply.status, await read_up_to(reply, MAX_REPLY_BYTES)
+        except ReplyTooLargeError:
+            self.notices.warn("size", "renders with tensors, which is too slow to use: upgrade it.")
+            return "too_large"
+        except NETWORK_ERRORS as error:
+            if isinstance(error, CONNECT_ERRORS):
+                self.reachable = False
+                self.notices.warn("down", f"cannot render, {describe(error)}: restart it.")
+            return "unreachable"
+        if status != 200:
+            return self._refusal(job, status, body)
+        try:
+            return parse_render_reply(body, adapter)
+        except LayoutError:
+            return "bad_reply"
+
+    def _refusal(self, job: Job, status: int, body: bytes) -> str:
+        if status in (403, 405) or (status == 404 and b"does not exist" not in body):
+            self._lacks_until[job.api] = time.monotonic() + MISSING_ROUTE_PAUSE_S
+            self.notices.warn(
+                "route",
+                f"has no {job.api.render_path}, so requests are routed by load alone. "
+                "Start it with --enable-scale-out, or name a render server with --render.",
+            )
+            return "no_route"
+        # vLLM answers 500 when a media URL's own server fails, and 501 to a bad data URL.
+        clients_fault = status == 501 or (status == 500 and job.request.outline().has_remote_media)
+        return "rejected" if clients_fault or (400 <= status < 500 and status != 429) else "error"

@@ -1,0 +1,135 @@
+"""Every setting of `warmroute serve`. docs/configuration.md says what each does."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FilePath,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    model_validator,
+)
+from yarl import URL
+
+MIB = 1 << 20
+
+
+def server_url(text: str) -> str:
+    """The URL by which a server is known. Raises ValueError."""
+    try:
+        url = URL(text.strip())
+        usable = url.scheme in ("http", "https") and url.host and url.port
+    except ValueError:
+        usable = False
+    if not usable or url.query_string or url.fragment or " " in text.strip():
+        raise ValueError("must be a URL such as http://10.0.0.5:8000")
+    if url.user or url.password:
+        raise ValueError("must not hold credentials; set backend_api_key instead")
+    # OpenAI clients are given a base URL that ends in /v1, so that is what people have at hand.
+    return text.strip().rstrip("/").removesuffix("/v1")
+
+
+def _header_safe(key: SecretStr) -> SecretStr:
+    text = key.get_secret_value().strip()
+    if not text or not text.isascii() or not text.isprintable():
+        raise ValueError("must be printable ASCII, and not empty")
+    return SecretStr(text)
+
+
+ServerUrl = Annotated[str, AfterValidator(server_url)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+ApiKey = Annotated[SecretStr, AfterValidator(_header_safe)]
+ExistingFile = Annotated[FilePath, BeforeValidator(lambda path: Path(str(path)).expanduser())]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_keys_keep_their_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = cls.model_fields
+        return {key: value for key, value in given.items() if value is not None or key not in known}
+
+
+class BackendSettings(Section):
+    url: ServerUrl
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_url(cls, given: Any) -> Any:
+        return {"url": given} if isinstance(given, str) else given
+
+
+class RenderSettings(Section):
+    urls: list[ServerUrl] = []
+    mode: Literal["auto", "always"] = "auto"
+    timeout_s: PositiveFloat = 5.0
+    media_urls: bool = True
+    media_url_ttl_s: PositiveFloat = 60.0
+
+
+class TenantSettings(Section):
+    api_key: ApiKey
+    priority: int = 0
+
+
+class TlsSettings(Section):
+    cert_file: ExistingFile | None = None
+    key_file: ExistingFile | None = None
+    backend_ca_file: ExistingFile | None = None
+
+    @model_validator(mode="after")
+    def _key_needs_certificate(self) -> Self:
+        if self.key_file and not self.cert_file:
+            raise ValueError("has a key_file but no cert_file")
+        return self
+
+
+class LimitSettings(Section):
+    body_bytes: PositiveInt = 128 * MIB
+    total_body_bytes: PositiveInt = 1024 * MIB
+    header_s: PositiveFloat = 30.0
+    upload_s: PositiveFloat = 300.0
+    backend_silence_s: PositiveFloat | None = None
+    drain_s: PositiveFloat = 600.0
+
+    @model_validator(mode="after")
+    def _one_body_fits(self) -> Self:
+        if self.total_body_bytes < self.body_bytes:
+            raise ValueError("needs a total_body_bytes of at least body_bytes")
+        return self
+
+
+class Settings(Section):
+    backends: list[BackendSettings] = []
+    host: str = "127.0.0.1"
+    port: Port = 8000
+    admin_host: str = "127.0.0.1"
+    admin_port: Port = 9090
+    policy: Literal["cache-aware", "round-robin", "least-loaded"] = "cache-aware"
+    render: RenderSettings = RenderSettings()
+    tenants: dict[str, TenantSettings] = {}
+    backend_api_key: ApiKey | None = None
+    tls: TlsSettings = TlsSettings()
+    limits: LimitSettings = LimitSettings()
+    reply_headers: bool = True
+    allow_engine_fields: bool = False
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @model_validator(mode="after")
+    def _tenants_differ(self) -> Self:
+        owners: dict[str, str] = {}
+        for name, tenant in self.tenants.items():
+            first = owners.setdefault(tenant.api_key.get_secret_value(), name)
+            if first != name:
+                raise ValueError(f"tenants {first} and {name} need different API keys")
+        return self

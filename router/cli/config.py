@@ -134,7 +134,8 @@ def _describe(error: ErrorDetails, sources: dict[Key, str], file: Path | None) -
     if error["type"] == "missing":
         return f"{where} is missing"
     problem = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
-    if isinstance(error["input"], str) and "api_key" not in name and "@" not in error["input"]:
+    may_be_secret = "api_key" in name or name.startswith("tenants") or "@" in str(error["input"])
+    if isinstance(error["input"], str) and not may_be_secret:
         problem += f" (got {error['input']!r})"
     return f"{where} {problem[0].lower()}{problem[1:]}".strip()
 

@@ -1,0 +1,126 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from router.cli.config import ConfigError, load_settings, setting_keys
+
+A, B = "http://127.0.0.1:1", "http://127.0.0.1:2"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text=None, environment=None, **flags):
+        file = None
+        if text is not None:
+            file = tmp_path / "router.yaml"
+            file.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_settings(flags, environment or {}, file)
+
+    return load
+
+
+def urls(settings):
+    return [backend.url for backend in settings.backends]
+
+
+def test_flags_beat_variables_which_beat_the_file(load):
+    settings = load(
+        "port: 1\nadmin_port: 1\nhost: file\nrender: {mode: always, timeout_s: 9}",
+        {"WARMROUTE_PORT": "2", "WARMROUTE_ADMIN_PORT": "2", "WARMROUTE_RENDER_TIMEOUT_S": "3"},
+        port="3",
+        host=None,
+    )
+    assert (settings.port, settings.admin_port, settings.host) == (3, 2, "file")
+    assert (settings.render.mode, settings.render.timeout_s) == ("always", 3)
+
+
+def test_the_render_flag_keeps_the_rest_of_its_section(load):
+    settings = load(f"render: {{mode: always, urls: ['{A}']}}", render=(B,))
+    assert (settings.render.mode, settings.render.urls) == ("always", [B])
+
+
+@pytest.mark.parametrize("name", ["WARMROUTE_BACKEND", "WARMROUTE_BACKENDS"])
+@pytest.mark.parametrize("text", [f"{A},{B}", f"{A}, {B}", f"{A} {B}", f'["{A}", {{url: "{B}"}}]'])
+def test_a_variable_holds_a_list(load, name, text):
+    assert urls(load(environment={name: text})) == [A, B]
+
+
+def test_variables_of_a_kubernetes_service_are_not_settings(load, capsys):
+    service = {"WARMROUTE_PORT": "tcp://10.0.0.1:8000", "WARMROUTE_SERVICE_HOST": "10.0.0.1"}
+    assert load(environment=service).port == 8000
+    assert capsys.readouterr().err == ""
+
+
+def test_a_misspelt_variable_is_pointed_out(load, capsys):
+    load(environment={"WARMROUTE_RENDER_MOD": "always"})
+    assert "did you mean WARMROUTE_RENDER_MODE?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("url", [A, f"{A}/", f"{A}/v1", f"{A}/v1/", f" {A} "])
+def test_a_backend_is_known_by_its_root(load, url):
+    assert urls(load(backend=(url,))) == [A]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_editors_save_it(load, encoding):
+    text = f"# café\r\nbackends:\r\n  - url: {A}\r\n  - {B}\r\n\r\nrender:\r\n"
+    assert urls(load(text.encode(encoding))) == [A, B]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prot: 1", "prot is not a setting; did you mean port?"),
+        ("render: {mod: auto}", "render.mod is not a setting; did you mean mode?"),
+        ("backends: [{uri: x}]", "backends[0].uri is not a setting; did you mean url?"),
+        ("tenants: {a: {key: x}}", "tenants.a.key is not a setting; did you mean api_key?"),
+        ("tenants: {a: {priority: 1}}", "tenants.a.api_key is missing"),
+        ("render: {mode: never}", "render.mode should be 'auto' or 'always' (got 'never')"),
+        ("render: always", "render must be a mapping with the keys urls, mode"),
+        ("port: 70000", "port should be less than or equal to 65535"),
+        ("backends: [a:8000]", "backends[0].url must be a URL such as http://10.0.0.5:8000"),
+        ("port: 1\nport: 2", "line 2: port is set twice"),
+        ("render:\n\tmode: auto", "line 2: found character '\\t' that cannot start any token; in"),
+        ("- port", "must be a mapping of keys to values"),
+        (b"host: caf\xe9", "is not YAML in UTF-8"),
+        ("tls: {cert_file: /no/such.pem}", "tls.cert_file path does not point to a file"),
+        ("tenants: {a: {api_key: k}, b: {api_key: k}}", "tenants a and b need different API keys"),
+        ("limits: {total_body_bytes: 5}", "needs a total_body_bytes of at least body_bytes"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_says_what_to_change(load, text, message):
+    with pytest.raises(ConfigError) as raised:
+        load(text)
+    assert message in raised.value.message
+    assert "\n" not in raised.value.message
+
+
+def test_a_mistake_names_the_flag_or_variable_that_holds_it(load):
+    with pytest.raises(ConfigError, match=r"^--port should be a valid integer"):
+        load("port: 1", port="eighty")
+    with pytest.raises(ConfigError, match=r"^WARMROUTE_RENDER_MODE should be"):
+        load(environment={"WARMROUTE_RENDER_MODE": "sometimes"})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "backend_api_key: 'sécret'",
+        "backends: ['http://me:sécret@a:1']",
+        "backend_api_key: sécret: x",
+        "tenants: {a: sécret}",
+        "tenants: sécret",
+    ],
+)
+def test_a_mistake_never_quotes_a_key(load, text):
+    with pytest.raises(ConfigError) as raised:
+        load(text)
+    assert "sécret" not in raised.value.message
+
+
+def test_the_manual_lists_exactly_the_settings():
+    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    table = page.partition("## Settings")[2].partition("\n## ")[0]
+    listed = {re.split(r"\[|\.<", key)[0] for key in re.findall(r"^\| `([^`]+)`", table, re.M)}
+    assert listed == {".".join(key) for key, _ in setting_keys()}

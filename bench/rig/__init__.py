@@ -1,0 +1,1 @@
+"""What the benchmarks that run real processes share."""

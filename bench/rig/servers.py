@@ -1,0 +1,116 @@
+"""The routers and engines under test, as child processes on loopback."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.vllm.harness.install import CACHE, cache_lock
+from tests.vllm.harness.process import Server, fetch, free_port
+
+PEER_VERSION = "0.1.17"
+
+
+class BenchmarkError(RuntimeError):
+    """The run did not measure what it is meant to."""
+
+
+def install_peer() -> Path:
+    home = CACHE / f"vllm-router-{PEER_VERSION}"
+    program = home / "bin" / "vllm-router"
+    uv = [sys.executable, "-m", "uv", "--quiet", "--no-config"]
+    with cache_lock(home.name):
+        if not program.exists():
+            print(f"Installing vllm-router {PEER_VERSION} into {home}", file=sys.stderr)
+            create = ["venv", "--allow-existing", "--no-project", "--python", sys.executable]
+            subprocess.run([*uv, *create, home], check=True)
+            install = ["pip", "install", "--python", str(home / "bin" / "python")]
+            subprocess.run([*uv, *install, f"vllm-router=={PEER_VERSION}"], check=True)
+    return program
+
+
+@contextmanager
+def log_folder() -> Iterator[Path]:
+    """Kept only if the benchmark fails."""
+    folder = Path(tempfile.mkdtemp(prefix="warmroute-bench-"))
+    try:
+        yield folder
+    except Exception as error:
+        error.add_note(f"The servers' logs are in {folder}")
+        raise
+    for log in folder.iterdir():
+        log.unlink()
+    folder.rmdir()
+
+
+class Program(Server):
+    def __init__(
+        self,
+        command: Sequence[str],
+        port: int,
+        logs: Path,
+        core: int | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        pin = [] if core is None else ["taskset", "--cpu-list", str(core)]
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMROUTE_")}
+        environment = inherited | dict(variables or {})
+        super().__init__([*pin, *command], environment, port, logs / f"{port}.log")
+        self.port = port
+
+    @property
+    def pid(self) -> int:
+        assert self._process is not None
+        return self._process.pid
+
+    def cpu_seconds(self) -> float:
+        """User and system time of all its threads and worker processes."""
+        ticks = 0
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError):
+                fields = path.read_text().rpartition(")")[2].split()
+                if int(fields[2]) == self.pid:
+                    ticks += int(fields[11]) + int(fields[12])
+        return ticks / os.sysconf("SC_CLK_TCK")
+
+
+class Warmroute(Program):
+    ready_path = "/ready"
+
+    def __init__(
+        self,
+        backends: Sequence[str],
+        logs: Path,
+        *flags: str,
+        core: int | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        port, admin_port = free_port(), free_port()
+        command = [sys.executable, "-m", "router", "serve", *flags]
+        command += [f"--port={port}", f"--admin-port={admin_port}"]
+        command += [f"--backend={url}" for url in backends]
+        super().__init__(command, port, logs, core, variables)
+        self._admin_url = f"http://127.0.0.1:{admin_port}"
+        self.metrics_url = f"{self._admin_url}/metrics"
+
+    def _is_ready(self) -> bool:
+        if not super()._is_ready():
+            return False
+        backends = fetch(f"{self._admin_url}/state").json()["backends"]
+        return all(backend["healthy"] and backend["events"] == "live" for backend in backends)
+
+
+class Peer(Program):
+    """vllm-router with its defaults, but for a log line per request, which would slow it."""
+
+    def __init__(
+        self, backends: Sequence[str], logs: Path, *flags: str, core: int | None = None
+    ) -> None:
+        port, metrics_port = free_port(), free_port()
+        command = [str(install_peer()), f"--port={port}", f"--prometheus-port={metrics_port}"]
+        command += ["--log-level=warning", "--worker-startup-check-interval=1", *flags]
+        super().__init__([*command, "--worker-urls", *backends], port, logs, core)
+        self.metrics_url = f"http://127.0.0.1:{metrics_port}/metrics"

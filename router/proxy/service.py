@@ -59,7 +59,7 @@ async def running_router(
         except ssl.SSLError:
             raise ListenError("tls.backend_ca_file holds no PEM certificate") from None
         fleet = Fleet(session, credentials, index, binder.report, intervals)
-        pool = RenderPool(session, settings.render.urls, credentials, intervals)
+        pool = RenderPool(session, settings.render, credentials, intervals)
         planner = Planner(
             settings.render, pool, index, dispatcher.prefill_seconds, stats.note_render
         )

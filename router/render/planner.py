@@ -83,16 +83,16 @@ class Planner:
 
     async def find(self, job: Job, route: Route) -> dict[Group, Finding]:
         has_choice = len(route.targets) > 1
-        if len(route.groups) == 1:
-            ((group, part),) = route.groups.items()
-            return {group: await self._find(job, group, part, has_choice)}
-        searches = [
-            self._find(job, group, part, has_choice) for group, part in route.groups.items()
-        ]
-        return dict(zip(route.groups, await asyncio.gather(*searches), strict=True))
+        searches = [self._find(job, *group, has_choice) for group in route.groups.items()]
+        found = [await searches[0]] if len(searches) == 1 else await asyncio.gather(*searches)
+        for finding in found:
+            self.sources[finding.source] += 1
+        return dict(zip(route.groups, found, strict=True))
 
     async def render_now(self, job: Job, group: Group, part: GroupRoute) -> Layout | str:
         """For an explanation: always a new render, from which nothing is learned."""
+        if job.request.outline().has_remote_media and not self._settings.media_urls:
+            return "media_urls_off"
         attempt = self._pool.reserve(job, group, part, Urgency.EXPLAIN)
         if isinstance(attempt, str):
             return attempt
@@ -162,8 +162,7 @@ class Planner:
         result: Layout | Flight | str = self._fly(job, group, part, finding, Urgency.NEEDED)
         if isinstance(result, Flight):
             finding.flight = result
-            # No request waits on a renderer that has yet to prove itself again.
-            result = "circuit_open" if result.attempt.is_trial else await result.wait(deadline_s)
+            result = await result.wait(deadline_s)
         if isinstance(result, Layout):
             return Finding(Prompt.whole(result), "rendered")
         self.fallbacks[result] += 1

@@ -4,7 +4,7 @@ import asyncio
 import enum
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 import aiohttp
@@ -13,9 +13,11 @@ from router.fleet.backend import PROBE_TIMEOUT_S, Backend, Intervals
 from router.fleet.client import NETWORK_ERRORS, describe, fetch
 from router.fleet.fleet import GroupRoute
 from router.fleet.identity import Group, identify
+from router.fleet.notices import Notices
 from router.protocol.layout import Layout
 from router.render.job import Job
 from router.render.renderer import Lane, Renderer
+from router.settings import RenderSettings
 
 _RENDERERS_FAULTS = frozenset({"timeout", "unreachable", "error", "bad_reply", "too_large"})
 
@@ -33,14 +35,12 @@ class Attempt:
 
     def __init__(self, renderer: Renderer, lane: Lane) -> None:
         self.renderer = renderer
-        self.is_trial = lane.breaker.tripped
         self.seconds = 0.0
         self._lane = lane
         self._started = False
         self._struck = False
         self._open = True
         lane.load += 1
-        lane.on_trial |= self.is_trial
 
     async def run(self, job: Job, part: GroupRoute, timeout_s: float) -> Layout | str:
         result: Layout | str
@@ -64,7 +64,6 @@ class Attempt:
         if self._open:
             self._open = False
             self._lane.load -= 1
-            self._lane.on_trial &= not self.is_trial
 
     def strike(self) -> None:
         if self._started and not self._struck:
@@ -91,21 +90,23 @@ class RenderPool:
     def __init__(
         self,
         session: aiohttp.ClientSession,
-        urls: Sequence[str],
+        settings: RenderSettings,
         credentials: Mapping[str, str],
         intervals: Intervals,
     ) -> None:
-        self.dedicated = [Renderer(url, session) for url in dict.fromkeys(urls)]
+        self.dedicated = [Renderer(url, session) for url in dict.fromkeys(settings.urls)]
+        self._timeout_s = settings.timeout_s
         self.probed = [asyncio.Event() for _ in self.dedicated]
+        self.notices = Notices("The renderers")
         self._session = session
         self._credentials = credentials
         self._intervals = intervals
         self._own: WeakKeyDictionary[Backend, Renderer] = WeakKeyDictionary()
         self._turn = 0
-        self._tasks = [
+        self._tasks: set[asyncio.Task[object]] = {
             asyncio.create_task(self._watch(*pair))
             for pair in zip(self.dedicated, self.probed, strict=True)
-        ]
+        }
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -115,13 +116,22 @@ class RenderPool:
     def reserve(
         self, job: Job, group: Group, part: GroupRoute, urgency: Urgency, avoid: str | None = None
     ) -> Attempt | str:
-        """The least loaded lane, and not on `avoid` if there is a choice. Or why there is none."""
+        """The least loaded lane, and not on `avoid` if there is a choice. Or why there is none.
+
+        A tripped lane whose pause is over gets a copy of the job, which nobody waits for.
+        """
         now = time.monotonic()
         renderers = [renderer for renderer in self._serving(group, part) if renderer.reachable]
         if not renderers:
             return "unreachable"
         renderers = [renderer for renderer in renderers if not renderer.lacks(job.api, now)]
         if not renderers:
+            self.notices.warn(
+                "route",
+                f"of {part.backends[0].url} and its like have no {job.api.render_path}, so those "
+                "requests are routed by load alone. Start the engines with --enable-scale-out, "
+                "or name a render server with --render.",
+            )
             return "no_route"
         self._turn += 1
         first = self._turn % len(renderers)
@@ -133,10 +143,8 @@ class RenderPool:
         working = [(renderer, lane) for renderer, lane in lanes if not lane.breaker.tripped]
         if urgency is Urgency.EXPLAIN:
             working = working or lanes
-        elif urgency is Urgency.OPTIONAL or not working or self._turn % 8 == 0:
-            for renderer, lane in lanes:
-                if lane.breaker.tripped and not lane.on_trial and not lane.breaker.is_paused(now):
-                    return Attempt(renderer, lane)
+        elif len(working) < len(lanes):
+            self._try_again(job, part, lanes, now)
         if not working:
             return "circuit_open"
         renderer, lane = min(
@@ -145,6 +153,15 @@ class RenderPool:
         if lane.load >= lane.slots / 2:
             renderer, lane = min(working, key=lambda pair: pair[1].load)
         return Attempt(renderer, lane) if lane.load < urgency.value * lane.slots else "busy"
+
+    def _try_again(
+        self, job: Job, part: GroupRoute, lanes: list[tuple[Renderer, Lane]], now: float
+    ) -> None:
+        for renderer, lane in lanes:
+            if lane.breaker.tripped and not lane.load and not lane.breaker.is_paused(now):
+                trial = asyncio.create_task(Attempt(renderer, lane).run(job, part, self._timeout_s))
+                self._tasks.add(trial)
+                trial.add_done_callback(self._tasks.discard)
 
     def _serving(self, group: Group, part: GroupRoute) -> list[Renderer]:
         known = [(one, one.identity.group) for one in self.dedicated if one.identity]

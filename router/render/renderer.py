@@ -44,7 +44,6 @@ class Lane:
         self.load = 0  # rendering or waiting for a slot
         self.free = asyncio.Semaphore(slots)
         self.breaker = Breaker(LONGEST_PAUSE_S)
-        self.on_trial = False  # one render is finding out whether a tripped lane works again
 
 
 class Renderer:
@@ -89,11 +88,6 @@ class Renderer:
     def _refusal(self, job: Job, status: int, body: bytes) -> str:
         if status in (403, 405) or (status == 404 and b"does not exist" not in body):
             self._lacks_until[job.api] = time.monotonic() + MISSING_ROUTE_PAUSE_S
-            self.notices.warn(
-                "route",
-                f"has no {job.api.render_path}, so requests are routed by load alone. "
-                "Start it with --enable-scale-out, or name a render server with --render.",
-            )
             return "no_route"
         # vLLM answers 500 when a media URL's own server fails, and 501 to a bad data URL.
         clients_fault = status == 501 or (status == 500 and job.request.outline().has_remote_media)

@@ -14,6 +14,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         # Fixtures install and start vLLM, under limits of their own.
         item.add_marker(pytest.mark.timeout(600, func_only=True))
+        # All that the openai client says when it is asked for /v1/completions.
+        item.add_marker(pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning"))
 
 
 @pytest.fixture(scope="session")

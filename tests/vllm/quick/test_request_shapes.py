@@ -58,3 +58,18 @@ def test_responses_input_is_credited_as_a_string_and_as_items(client, prompts):
 
     for repeat in (as_string, as_items):
         assert (repeat.backend, repeat.cached) == (cold.backend, whole_blocks(cold.prompt_tokens))
+
+
+def test_a_renderer_that_disagrees_with_the_engines_is_reported(
+    start_router, connect, engines, stock_template_renderer, prompts
+):
+    router = start_router(engines[0], render=[stock_template_renderer])
+    client = connect(router)
+    question = prompts.words(60)
+    tools = [{"type": "function", "name": "look_up", "parameters": schema(prompts, "query")}]
+
+    answers = [client.ask(RESPONSES, question, tools=tools, max_tokens=1) for _ in range(12)]
+
+    assert answers[-1].cached == whole_blocks(answers[-1].prompt_tokens)
+    assert router.metric("warmroute_prediction_mismatches_total", cause="layout") > 0
+    assert router.log.read_text().count("chat template") == 1

@@ -1,0 +1,1 @@
+"""Fetching and decoding images, and the store that holds their pixels."""

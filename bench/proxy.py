@@ -6,7 +6,7 @@ import resource
 import shutil
 import statistics
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -18,10 +18,10 @@ from bench.rig import load
 from bench.rig.report import Panel, percentile, plot, print_table, progress
 from bench.rig.servers import Peer, Program, Warmroute, log_folder
 from bench.rig.stub import Stub
-from router.render.planner import SOURCES
 
 OURS, THEIRS = ROUTERS = ("warmroute", "vllm-router")
-RATES = {
+Measure = Callable[[Program, Sequence[Stub], float], Awaitable[load.Rate]]
+RATES: dict[str, tuple[str, Measure]] = {
     "2kB": ("Repeated, 2 kB", partial(load.requests, "repeated", 2_000)),
     "32kB": ("Repeated, 32 kB", partial(load.requests, "repeated", 32_000)),
     "400kB": ("Repeated, 400 kB", partial(load.requests, "repeated", 400_000)),
@@ -46,15 +46,11 @@ async def _fleet(name: str, core: int, logs: Path) -> AsyncIterator[tuple[Progra
             await asyncio.to_thread(router.wait_ready, 60)
             progress(f"{name} has pid {router.pid}")
             yield router, [first, second]
-            if name == OURS:
-                progress(await asyncio.to_thread(_work_done, router))
+            if isinstance(router, Warmroute):
+                layouts = router.layouts().items()
+                progress("  layouts: " + ", ".join(f"{n:,.0f} {by}" for by, n in layouts if n))
         finally:
             router.kill()
-
-
-def _work_done(router: Program) -> str:
-    counts = {source: router.metric("warmroute_layouts_total", source=source) for source in SOURCES}
-    return "  layouts: " + ", ".join(f"{n:,.0f} {source}" for source, n in counts.items() if n)
 
 
 class Results:

@@ -1,17 +1,16 @@
 """The loads of the data path benchmark. Each gives a rate, and the router's CPU time for it."""
 
 import asyncio
-import http.client
 import random
+import signal
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from multiprocessing import get_context
 from pathlib import Path
 
 import msgspec
 
+from bench.rig.probe import health_prober
 from bench.rig.servers import BenchmarkError, Program
 from bench.rig.stub import BLOCK_BYTES, CHUNK, MODEL, NAME_BYTES, Stub
 
@@ -19,7 +18,6 @@ CONNECTIONS, STREAMS = 32, 500
 WARMUP_S = 1.0
 LARGE_BYTES, LARGE_CLIENTS = 32_000_000, 2
 FLOOD_BATCH_BLOCKS, FLOOD_BLOCKS_PER_S = 512, 100_000
-PROBE_GAP_S = 0.005
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ class _Wrk:
         )
 
     async def __aexit__(self, error_type: object, *error: object) -> None:
-        self._process.send_signal(2)  # SIGINT makes it report
+        self._process.send_signal(signal.SIGINT)  # which makes it report
         output, _ = await self._process.communicate()
         if error_type is None:
             replies, errors = map(int, output.split()[-2:])
@@ -163,15 +161,12 @@ async def health(
     router: Program, backends: Sequence[Stub], seconds: float
 ) -> tuple[list[float], Rate]:
     """The times of /health under large bodies and an event flood, and the rate of the bodies."""
-    loop = asyncio.get_running_loop()
-    # A process of its own, so that the backends' work is not counted as the router's delay.
-    with ProcessPoolExecutor(1, get_context("spawn")) as prober:
-        await loop.run_in_executor(prober, _probe, router.port, 0.1)
+    async with health_prober(router.url) as probe:
         flood = asyncio.create_task(_flood(backends))
         try:
             async with _Wrk(router, "large", LARGE_BYTES, LARGE_CLIENTS, random.getrandbits(31)):
                 await _rate(router, lambda: _answered(backends), 0)
-                times = loop.run_in_executor(prober, _probe, router.port, seconds + WARMUP_S)
+                times = probe(seconds + WARMUP_S)
                 rate = await _rate(router, lambda: _answered(backends), seconds)
                 return await times, rate
         finally:
@@ -185,23 +180,3 @@ async def _flood(backends: Sequence[Stub]) -> None:
             backend.prefill(memoryview(random.randbytes(FLOOD_BATCH_BLOCKS * BLOCK_BYTES)))
             due_at += FLOOD_BATCH_BLOCKS / FLOOD_BLOCKS_PER_S
             await asyncio.sleep(due_at - time.monotonic())
-
-
-def _probe(port: int, seconds: float) -> list[float]:
-    """Times count from when a probe was due, so that a stall counts for every probe it delays."""
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
-    connection.connect()
-    began, times = time.monotonic(), []
-    for number in range(int(seconds / PROBE_GAP_S)):
-        due_at = began + number * PROBE_GAP_S
-        if (early_s := due_at - time.monotonic()) > 0:
-            time.sleep(early_s)
-            due_at = time.monotonic()  # waking late is not the router's fault
-        connection.request("GET", "/health")
-        reply = connection.getresponse()
-        reply.read()
-        if reply.status != 200:
-            raise BenchmarkError(f"/health answered {reply.status}")
-        times.append(time.monotonic() - due_at)
-    connection.close()
-    return times

@@ -8,10 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from router.render.planner import SOURCES
+from tests.vllm.harness.engines import Engine
 from tests.vllm.harness.install import CACHE, cache_lock
-from tests.vllm.harness.process import Server, fetch, free_port
+from tests.vllm.harness.models import VISION
+from tests.vllm.harness.process import Server, fetch, free_port, running
 
 PEER_VERSION = "0.1.17"
+SIMULATED_BLOCK_TOKENS, REAL_BLOCK_TOKENS = 16, 32
 
 
 class BenchmarkError(RuntimeError):
@@ -96,6 +100,15 @@ class Warmroute(Program):
         self._admin_url = f"http://127.0.0.1:{admin_port}"
         self.metrics_url = f"{self._admin_url}/metrics"
 
+    def layouts(self) -> dict[str, float]:
+        """Requests so far, by where their layout came from."""
+        return {name: self.metric("warmroute_layouts_total", source=name) for name in SOURCES}
+
+    def waited_share(self) -> float:
+        """Of the requests so far, those that waited for a render, even in vain."""
+        layouts = self.layouts()
+        return (layouts["rendered"] + layouts["failed"]) / sum(layouts.values())
+
     def _is_ready(self) -> bool:
         if not super()._is_ready():
             return False
@@ -114,3 +127,32 @@ class Peer(Program):
         command += ["--log-level=warning", "--worker-startup-check-interval=1", *flags]
         super().__init__([*command, "--worker-urls", *backends], port, logs, core)
         self.metrics_url = f"http://127.0.0.1:{metrics_port}/metrics"
+
+
+@contextmanager
+def simulated_engines(count: int, cache_tokens: int, logs: Path) -> Iterator[Sequence[Server]]:
+    command = [sys.executable, "-m", "router", "engine", "--simulated"]
+    command += [f"--block-size={SIMULATED_BLOCK_TOKENS}"]
+    command += [f"--num-gpu-blocks={cache_tokens // SIMULATED_BLOCK_TOKENS}"]
+    ports = [free_port() for _ in range(count)]
+    engines = [Program([*command, f"--port={port}"], port, logs) for port in ports]
+    with running(*engines):
+        yield engines
+
+
+@contextmanager
+def real_engines(cache_tokens: int, logs: Path) -> Iterator[Sequence[Engine]]:
+    """Two of vLLM, serving a two-layer Qwen3-VL with random weights."""
+    flags = [f"--max-model-len={min(cache_tokens - REAL_BLOCK_TOKENS, 16384)}"]
+    flags += [f"--num-gpu-blocks-override={cache_tokens // REAL_BLOCK_TOKENS}"]
+    flags += ["--kv-cache-memory-bytes=256M"]
+    engines = [
+        Engine(VISION, logs / f"vllm-{name}.log", *flags, block_size=REAL_BLOCK_TOKENS)
+        for name in "ab"
+    ]
+    with running(*engines):
+        yield engines
+
+
+def urls(servers: Sequence[Server]) -> list[str]:
+    return [server.url for server in servers]

@@ -1,0 +1,152 @@
+"""Affinity against balance, as a client would see it."""
+
+import pytest
+
+from router.protocol.layout import Prompt
+from tests.policy.builder import Fleet, text
+
+# An instant mock, an H100, and a CPU.
+PACES = pytest.mark.parametrize("pace", [0.001, 1, 400])
+
+
+@PACES
+def test_a_repeat_always_goes_to_its_holder(pace):
+    fleet, same = Fleet(4), text(100)
+    assert len({fleet.serve(same, pace=pace) for _ in range(300)}) == 1
+
+
+@PACES
+def test_a_follow_up_goes_to_its_holder_however_much_it_adds(pace):
+    fleet, history = Fleet(4), text(40)
+    home = fleet.serve(history, pace=pace)
+    for added in (2000, 30, 500, 8000, 100):
+        history += text(added)
+        assert fleet.serve(history, pace=pace) is home
+
+
+@PACES
+def test_questions_about_one_document_stay_with_it(pace):
+    fleet, document = Fleet(4), text(2000)
+    assert len({fleet.serve(document + text(30), pace=pace) for _ in range(20)}) == 1
+
+
+@PACES
+def test_cold_prompts_take_turns(pace):
+    fleet = Fleet(4)
+    assert fleet.counts(fleet.serve(text(500), pace=pace) for _ in range(40)) == [10] * 4
+
+
+@PACES
+@pytest.mark.parametrize("size", [2, 4, 8])
+@pytest.mark.parametrize("shared", [32, 200, 500])
+def test_a_system_prompt_does_not_pin_requests_that_come_one_at_a_time(pace, size, shared):
+    fleet, system = Fleet(size), text(shared)
+    counts = fleet.counts(fleet.serve(system + text(1000), pace=pace) for _ in range(6 * size))
+    assert max(counts) <= 1.5 * 6
+
+
+@pytest.mark.parametrize("size", [2, 4, 8])
+def test_a_system_prompt_does_not_pin_a_burst(size):
+    fleet, system = Fleet(size), text(500)
+    fleet.hold(fleet.targets[0], system)
+    counts = fleet.counts(fleet.send(system + text(1000)).target for _ in range(4 * size))
+    assert max(counts) <= 1.5 * 4
+
+
+@PACES
+@pytest.mark.parametrize(("shared", "question"), [(64, 8), (64, 40), (256, 40)])
+def test_sessions_that_come_one_at_a_time_spread_and_keep_their_backend(pace, shared, question):
+    fleet, system, homes = Fleet(2), text(shared), []
+    for _ in range(100):
+        history = system + text(question)
+        homes.append(fleet.serve(history, pace=pace))
+        for _ in range(2 if question >= 16 else 0):
+            history += text(question)
+            assert fleet.serve(history, pace=pace) is homes[-1]
+    assert min(fleet.counts(homes)) >= 30
+
+
+@pytest.mark.parametrize(("shared", "question"), [(500, 500), (2000, 20), (8000, 50)])
+def test_concurrent_conversations_leave_the_only_holder_and_then_stay_put(shared, question):
+    fleet, system = Fleet(4), text(shared)
+    fleet.hold(fleet.targets[0], system)
+    histories = [system + text(question) for _ in range(64)]
+    bookings = [fleet.send(history) for history in histories]
+    assert max(fleet.counts(booking.target for booking in bookings)) <= 1.5 * 16
+
+    stayed = 0
+    for _ in range(3):
+        for number, last in enumerate(bookings):
+            fleet.now += 0.01
+            bookings[number - 4].first_token(fleet.now)
+            last.close(True, None, fleet.now)
+            histories[number] += text(question)
+            bookings[number] = fleet.send(histories[number])
+            stayed += bookings[number].target is last.target
+        assert max(target.in_flight for target in fleet.targets) <= 1.5 * 16
+    assert stayed >= 0.8 * 3 * 64
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+@pytest.mark.parametrize("remainder", [1, 300])
+def test_a_burst_with_equal_credit_is_shared_equally(streamed, remainder):
+    fleet, shared = Fleet(8), text(1024)
+    for target in fleet.targets:
+        fleet.hold(target, shared)
+    sent = [fleet.send(shared + text(remainder), streamed=streamed) for _ in range(64)]
+    assert fleet.counts(booking.target for booking in sent) == [8] * 8
+
+
+def test_requests_without_a_layout_are_counted_and_shared():
+    fleet = Fleet(4)
+    for _ in range(80):
+        fleet.send(Prompt.unknown(0), streamed=False, generates=False)
+    assert [target.in_flight for target in fleet.targets] == [20] * 4
+
+
+def test_silent_requests_keep_cold_ones_away_for_as_long_as_they_are_open():
+    fleet = Fleet(2)
+    a, b = fleet.targets
+    for _ in range(20):
+        fleet.send(text(100), on=a)
+    fleet.now += 3600
+    assert fleet.counts(fleet.serve(text(100)) for _ in range(10)) == [0, 10]
+    assert (a.in_flight, b.in_flight) == (20, 0)
+
+
+def test_a_new_backend_is_filled_without_being_swamped():
+    fleet, system = Fleet(3), text(200)
+    for _ in range(90):
+        fleet.serve(system + text(1000))
+    new = fleet.add()
+    sent = [fleet.send(system + text(1000)).target for _ in range(40)]
+    assert 10 <= sent.count(new) <= 15
+
+
+def test_a_new_backend_does_not_take_all_of_a_quiet_fleets_traffic():
+    fleet = Fleet(3)
+    for _ in range(300):
+        fleet.serve(text(1000))
+    new = fleet.add()
+    assert 10 < [fleet.serve(text(1000)) for _ in range(40)].count(new) <= 15
+
+
+def test_round_robin_ignores_cache_and_load():
+    fleet, same = Fleet(3, policy="round-robin"), text(1000)
+    fleet.report(fleet.targets[0], running=50, waiting=50)
+    assert [fleet.send(same).target for _ in range(6)] == fleet.targets * 2
+
+
+def test_least_loaded_ignores_the_cache_but_still_predicts_it():
+    fleet, same = Fleet(2, policy="least-loaded"), text(1000)
+    a, b = fleet.targets
+    fleet.hold(a, same)
+    fleet.send(text(10), on=a)
+    assert fleet.terms(same) == [{"in_flight": 1}, {"in_flight": 0}]
+    booking = fleet.send(same)
+    assert (booking.target, booking.forecast.hit.tokens, booking.best_tokens) == (b, 0, 992)
+
+
+def test_an_unknown_policy_is_refused_by_name():
+    with pytest.raises(ValueError, match="'random': use one of cache-aware"):
+        Fleet(1, policy="random")

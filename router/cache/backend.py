@@ -10,7 +10,7 @@ import xxhash
 from router.cache.blocks import BlockTable
 from router.cache.groups import FULL_KINDS, SideGroup, Tiers, agreed_hit
 from router.cache.keys import Geometry, event_key, first_block_media, layout_key
-from router.cache.orphans import Orphan, Orphanage
+from router.cache.orphans import Link, Orphan, Orphanage
 from router.cache.tree import ABSENT, ANNOUNCED, Claim, Path, PrefixTree
 from router.protocol.events import AllBlocksCleared, BlockRemoved, BlockStored, EngineHash, Event
 from router.protocol.layout import Layout
@@ -21,7 +21,8 @@ MAX_BLOCK_TOKENS = 1 << 16
 MAX_GROUPS = 64
 MAX_TIER_BLOCKS = 1_000_000
 MAX_SENT_LAYOUTS = 64
-KEEP_SENT_S = 120.0
+# Pairs of an orphan and a sent layout that one batch may try.
+MAX_ADOPTION_TRIES = 2048
 SKIP_REASONS = ("corrupt", "unknown_type", "malformed", "partial_block", "unknown_parent")
 
 _GPU = (None, "GPU", "gpu")
@@ -45,11 +46,12 @@ class BackendCache:
         self.table = BlockTable(self._tree_for(geometry), self.tiers)
         self.orphans = Orphanage(geometry)
         self.side_groups: dict[int, SideGroup] = {}
-        self.claims: set[Claim] = set()
+        self.claims: dict[Claim, Layout] = {}
         self.missed_events = False
         self.drops_last_block = False
         self._lead_group: int | None = None
-        self._sent: dict[Layout, float] = {}  # dispatched, and not yet announced
+        self._sent: dict[Layout, float] = {}  # not yet announced, and until when it may be
+        self._new_orphans: list[Orphan] = []
 
     def reset(self, geometry: Geometry | None = None) -> None:
         """For an engine that may be another than before."""
@@ -101,7 +103,6 @@ class BackendCache:
 
     def apply(self, events: Iterable[Event], now: float) -> None:
         self.table.clock += 1
-        orphaned = self.skipped["unknown_parent"]
         for event in events:
             if type(event) is BlockRemoved:
                 self._remove(event)
@@ -112,9 +113,8 @@ class BackendCache:
                 self.table.clock += 1
             else:
                 self.skipped[getattr(event, "reason", "corrupt")] += 1
-        if self.skipped["unknown_parent"] != orphaned:
-            for layout, sent_s in list(self._sent.items()):
-                self._adopt(layout, sent_s)
+        if self._new_orphans:
+            self._offer_new_orphans(now)
         self.enforce_bounds()
 
     def enforce_bounds(self) -> None:
@@ -123,10 +123,11 @@ class BackendCache:
             # Events know better than our idea of the eviction order, so they get some slack.
             slack = self.capacity_blocks // 4 if self.follows_events else 0
             self.table.shrink_to(self.capacity_blocks + slack)
+        self.table.drop_fragments(2 * self.capacity_blocks)
 
     def expire(self, now: float) -> None:
         self.orphans.expire(now)
-        self._sent = {sent: at for sent, at in self._sent.items() if at > now - KEEP_SENT_S}
+        self._sent = {sent: until_s for sent, until_s in self._sent.items() if until_s >= now}
 
     def _store(self, event: BlockStored, now: float) -> None:
         if event.medium not in _GPU:
@@ -172,7 +173,9 @@ class BackendCache:
         elif parent is not None:
             self.skipped["unknown_parent"] += 1
             media = first_block_media(event)
-            self.orphans.add(Orphan(parent, hashes, key, event.lora_name, media, now))
+            orphan = Orphan(parent, hashes, key, event.lora_name, media, now)
+            self.orphans.add(orphan)
+            self._new_orphans.append(orphan)
 
     def _place(
         self,
@@ -198,6 +201,7 @@ class BackendCache:
             for claim in list(run.claims):
                 if claim in self.claims and run is claim.runs[-1] and run.claims[claim] <= end:
                     claim.announced = True
+                    self._sent.pop(self.claims[claim], None)
                     self.release(claim)
 
     def _place_children(self, parents: list[EngineHash]) -> None:
@@ -216,9 +220,12 @@ class BackendCache:
         if side := self._side_group(event.group_idx):
             side.offloaded.add(hashes, MAX_TIER_BLOCKS)
             return
+        if self._lead_group is not None and event.group_idx not in (None, self._lead_group):
+            return  # of a group that has shown nothing on the GPU
         if hashes and not self.table.locate(hashes[-1]):
             self._place_offloaded(event)
         tier = self.tiers.of(event.medium or "")
+        tier.loads_last_block |= not event.block_size
         for block_hash in hashes:
             if place := self.table.locate(block_hash):
                 tier.chunk_blocks = math.gcd(tier.chunk_blocks, place[0].run.depth + place[1] + 1)
@@ -243,6 +250,8 @@ class BackendCache:
                         self.table.erode()
             return
         if side is None:
+            if self._lead_group is not None and event.group_idx not in (None, self._lead_group):
+                return
             counts = self.tiers.of(event.medium or "").hashes
         else:
             counts = side.on_gpu if on_gpu else side.offloaded
@@ -261,37 +270,61 @@ class BackendCache:
     def claim(self, layout: Layout, blocks: int, held_blocks: int) -> Claim:
         key = layout_key(layout, self.geometry)
         claim = self.table.tree.claim(self.table, key, blocks, held_blocks)
-        self.claims.add(claim)
+        self.claims[claim] = layout
         return claim
 
     def release(self, claim: Claim) -> None:
         if claim in self.claims:
-            self.claims.remove(claim)
+            del self.claims[claim]
             self.table.tree.release(claim)
 
-    def note_sent(self, layout: Layout, sent_s: float) -> None:
-        """Offers a dispatched prompt to the orphans, present and future."""
-        if self.missed_events or self.orphans:
-            self._sent[layout] = self._sent.pop(layout, sent_s)
-            if len(self._sent) > MAX_SENT_LAYOUTS:
-                del self._sent[next(iter(self._sent))]
-            self._adopt(layout, sent_s)
+    @property
+    def expects_orphans(self) -> bool:
+        return self.missed_events or bool(self.orphans)
 
-    def _adopt(self, layout: Layout, sent_s: float) -> None:
-        key = layout_key(layout, self.geometry)
-        blocks = self.geometry.full_blocks(len(layout))
-        while True:
-            known = self.table.hashes_along(self.table.tree.walk(key, blocks))
-            if self.side_groups:
-                known = [None if isinstance(one, _StandIn) else one for one in known]
-            if len(known) == blocks and None not in known[-1:]:
-                self._sent.pop(layout, None)  # its children will name a known parent
-            found = self.orphans.find_parent(layout, sent_s, known) if self.orphans else None
-            if found is None:
-                return
-            self.adoptions += 1
-            self.vouch(layout, *found)
-            self._place_children([found[1]])
+    def note_sent(self, layout: Layout, sent_s: float, until_s: float) -> None:
+        """Offers a dispatched prompt to the orphans that arrive between the two times."""
+        if self._is_announced(layout, self.geometry.full_blocks(len(layout))):
+            self._sent.pop(layout, None)
+            return
+        self._sent[layout] = until_s
+        if len(self._sent) > MAX_SENT_LAYOUTS:
+            del self._sent[min(self._sent, key=self._sent.__getitem__)]
+        if self.orphans:
+            self._adopt_best(
+                [(layout, one) for one in self.orphans.stored_between(sent_s, until_s)]
+            )
+
+    def _offer_new_orphans(self, now: float) -> None:
+        orphans, self._new_orphans = self._new_orphans, []
+        self.expire(now)
+        # A step's prefills follow its decodes, and are the better evidence.
+        for orphan in orphans[-MAX_ADOPTION_TRIES // max(1, len(self._sent)) :]:
+            self._adopt_best([(layout, orphan) for layout in self._sent])
+
+    def _adopt_best(self, pairs: list[tuple[Layout, Orphan]]) -> None:
+        """Engines serve in order, so the first that fits wins. A weak link must have no rival."""
+        weak: dict[tuple[Layout, Link], None] = {}
+        for layout, orphan in pairs:
+            if link := self.orphans.link_at_end(orphan, layout):
+                # A hash that an event gave is final. An adopted one yields to later evidence.
+                if self._is_announced(layout, link.blocks):
+                    continue
+                if not link.weak:
+                    self._adopt(layout, link)
+                    return
+                weak[layout, link] = None
+        if len(weak) == 1:
+            self._adopt(*next(iter(weak)))
+
+    def _adopt(self, layout: Layout, link: Link) -> None:
+        self._sent.pop(layout, None)
+        self.adoptions += 1
+        self.vouch(layout, link.blocks, link.parent)
+        self._place_children([link.parent])
+
+    def _is_announced(self, layout: Layout, blocks: int) -> bool:
+        return self.table.is_announced(layout_key(layout, self.geometry), blocks)
 
     def holds(self, layout: Layout, blocks: int) -> bool:
         """Whether a hit could end after exactly these leading blocks."""
@@ -310,6 +343,9 @@ class BackendCache:
         if last_hash is None and has_groups and holding.hashes[position] is None:
             last_hash = _StandIn(xxhash.xxh3_128_digest(key[: blocks * self.table.tree.width]))
         if last_hash is not None:
+            for group in self.side_groups.values() if has_groups else ():
+                if isinstance(holding.hashes[position], _StandIn):
+                    group.on_gpu.pop(holding.hashes[position], None)
             self.table.name(place, last_hash)
         if has_groups:
             hashes = self.table.hashes_along(self.table.tree.walk(key, blocks))
@@ -318,14 +354,15 @@ class BackendCache:
                 missing = [one for one in needed if one is not None and one not in group.on_gpu]
                 group.on_gpu.add(missing, 2 * self.capacity_blocks)
 
-    def revoke(self, path: Path, first: int, stop: int, since: int) -> None:
+    def revoke(self, path: Path, first: int, gpu_stop: int, stop: int, since: int) -> None:
         """Takes back the credit for blocks that no tier of the engine had at `since`."""
+        self.table.clock += 1  # so that other replies to the same mistake leave it at this
         if self.tiers:
             for block_hash in self.table.hashes_along(path)[first:stop]:
                 self.tiers.cpu.hashes.pop(block_hash, None)
                 self.tiers.storage.hashes.pop(block_hash, None)
                 self._note_loss(block_hash)
-        self.table.revoke(path, first, stop, since)
+        self.table.revoke(path, first, gpu_stop, since)
 
 
 class _StandIn(bytes):

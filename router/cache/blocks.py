@@ -19,6 +19,7 @@ class BlockTable:
     def __init__(self, tree: PrefixTree, offloaded: Collection[EngineHash | None]) -> None:
         self.tree = tree
         self.blocks = 0
+        self.places = 0  # blocks, and the removed ones that are still on record
         self.clock = 0  # orders changes against dispatches
         self._offloaded = offloaded  # hashes that other tiers hold, whose places must be kept
         self._by_hash: dict[EngineHash | None, Holding] = {}
@@ -49,6 +50,14 @@ class BlockTable:
             hashes += repeat(None, run.depth + end - len(hashes))
         return hashes
 
+    def is_announced(self, key: bytes, blocks: int) -> bool:
+        """Whether a prompt's leading `blocks` are all held, and an event stored the last."""
+        states = bytearray()
+        for run, _, end in self.tree.walk(key, blocks):
+            if holding := run.holdings.get(self):
+                states += holding.states[:end]
+        return len(states) == blocks and ANNOUNCED in states[-1:] and ABSENT not in states
+
     def touch(self, path: Path) -> list[Holding]:
         """Notes a use, the head last, as engines do."""
         holdings = [holding for run, _, _ in path if (holding := run.holdings.get(self))]
@@ -68,8 +77,11 @@ class BlockTable:
             holding.hashes += new
             holding.states += bytes((state,)) * len(new)
             self._by_hash.update(zip(new, repeat(holding)))
+            self.places += len(new)
             if state:
                 self.blocks += len(new)
+            else:
+                self.trim_later(holding)
             done += end - begin
 
     def _store_again(
@@ -85,7 +97,9 @@ class BlockTable:
             holding.removed_at = self.clock  # the engine had to compute what we vouched for
         for position, block_hash in enumerate(hashes, begin):
             if holding.hashes[position] != block_hash:
-                self.name((holding, position), block_hash)
+                # A tier's event may leave out a salt or an image, so it overrules no other.
+                if state or holding.hashes[position] is None:
+                    self.name((holding, position), block_hash)
             elif state and states[position] == ANNOUNCED:
                 self._spares[block_hash] = self._spares.get(block_hash, (0, 0))[0] + 1, self.clock
             if state:
@@ -157,6 +171,7 @@ class BlockTable:
             missing = max(0, end - len(holding.states))
             holding.hashes += repeat(None, missing)
             holding.states += bytes(missing)
+            self.places += missing
             self.blocks += holding.states.count(ABSENT, 0, end)
             holding.states[:end] = holding.states[:end].translate(_VOUCH)
         run, _, end = path[-1]
@@ -168,18 +183,28 @@ class BlockTable:
             if holding := run.holdings.get(self):
                 last = min(end, len(holding.states), stop - run.depth)
                 for position in range(max(0, first - run.depth), last):
+                    holding.removed_at = self.clock
                     _, stored_at = self._spares.pop(holding.hashes[position], (0, 0))
                     if stored_at <= since:
                         self._vacate(holding, position)
+        self._eroding = None
 
     def shrink_to(self, blocks: int) -> None:
         """Forgets the least recently used blocks. Lost removals would else pile up."""
         while self.blocks > blocks:
             holding = next(iter(self._by_use))
-            self._empty(holding, max(0, len(holding.states) - (self.blocks - blocks)))
+            held = len(holding.states.rstrip(b"\0"))
+            self._empty(holding, max(0, held - (self.blocks - blocks)))
             self._trim(holding)
             if holding.states and not any(holding.states):
                 self._by_use.move_to_end(holding)  # only other tiers keep it
+
+    def drop_fragments(self, places: int) -> None:
+        """One block whose removal was lost keeps all the removed ones before it on record."""
+        while self.places - self._untrimmed_blocks > places and not self._offloaded:
+            holding = next(iter(self._by_use))
+            self._empty(holding, 0)
+            self._trim(holding)
 
     def clear(self) -> None:
         for holding in list(self._by_use):
@@ -210,9 +235,12 @@ class BlockTable:
             kept = bytes(block_hash in self._offloaded for block_hash in holding.hashes[keep:])
             keep += len(kept.rstrip(b"\0"))
         self._unname(holding.hashes[keep:])
+        self.places -= len(holding.states) - keep
         del holding.hashes[keep:], holding.states[keep:]
         if not keep:
             del self._by_use[holding], holding.run.holdings[self]
+            if self._eroding and self._eroding[0] is holding:
+                self._eroding = None
         self.tree.prune(holding.run)
 
     def _unname(self, hashes: list[EngineHash | None]) -> None:

@@ -11,8 +11,10 @@
 
 from typing import Protocol
 
-MAX_WAITING_BATCHES = 10_000
-MAX_WAITING_BYTES = 32 << 20
+# What waits is applied in one go, so it is kept short. A replay brings back what does not fit.
+MAX_WAITING_BATCHES = 1_000
+MAX_WAITING_BYTES = 1 << 20
+_REPLAY_BATCHES = 10_000
 
 
 class BatchSink(Protocol):
@@ -57,12 +59,12 @@ class EventCursor:
             self._waiting[sequence] = payload
             self._waiting_bytes += len(payload)
             self.wants_replay = self._can_replay
-            if (
-                not self._can_replay
-                or len(self._waiting) > MAX_WAITING_BATCHES
-                or self._waiting_bytes > MAX_WAITING_BYTES
+            if not self._can_replay:
+                self._skip_to(sequence)
+            while len(self._waiting) > 1 and (
+                len(self._waiting) > MAX_WAITING_BATCHES or self._waiting_bytes > MAX_WAITING_BYTES
             ):
-                self._skip_to(next(iter(self._waiting)))
+                self._waiting_bytes -= len(self._waiting.pop(next(iter(self._waiting))))
 
     def _is_restart(self, sequence: int, payload: bytes) -> bool:
         digest = self._replayed.pop(sequence, None)
@@ -86,8 +88,8 @@ class EventCursor:
         if self._replay_start is None:
             return False
         self._replayed[sequence] = hash(payload)
-        if len(self._replayed) > 2 * MAX_WAITING_BATCHES:
-            self._replayed = dict(list(self._replayed.items())[-MAX_WAITING_BATCHES:])
+        if len(self._replayed) > 2 * _REPLAY_BATCHES:
+            self._replayed = dict(list(self._replayed.items())[-_REPLAY_BATCHES:])
         if sequence > self._next:
             if self._next > self._replay_start:
                 return False  # this replay dropped a batch that the engine still has

@@ -1,8 +1,9 @@
 """A prediction from dispatch to reply: it claims the prompt, is checked, and mends the index."""
 
 from router.cache.backend import BackendCache
-from router.cache.index import CacheIndex, Hit
+from router.cache.index import EVENT_TRAIL_S, CacheIndex, Hit
 from router.cache.keys import layout_key
+from router.cache.orphans import KEEP_ORPHANS_S
 from router.cache.tree import Claim, Holding, Path
 from router.protocol.layout import Layout, Prompt
 from router.protocol.usage import Usage
@@ -32,6 +33,7 @@ class Forecast:
         "_late_layout",
         "_sent_s",
         "_state",
+        "_until_s",
         "hit",
         "prompt",
     )
@@ -49,6 +51,7 @@ class Forecast:
         self._generation = cache.generation
         self._holdings = cache.table.touch(hit.path)
         self._late_layout: Layout | None = None
+        self._until_s = now + KEEP_ORPHANS_S  # when its events will be in
         self._state = "sent"
         self._claim = self._stake(prompt, hit)
 
@@ -56,8 +59,8 @@ class Forecast:
         cache = self._cache
         if not prompt.known_tokens or not cache.enabled:
             return None
-        if prompt.known_tokens == len(prompt.layout):
-            cache.note_sent(prompt.layout, self._sent_s)
+        if cache.expects_orphans:
+            self._offer()
         block_tokens = cache.geometry.block_tokens
         blocks = cache.geometry.full_blocks(prompt.known_tokens)
         if blocks * block_tokens <= hit.gpu_tokens + hit.pending_tokens:
@@ -70,8 +73,8 @@ class Forecast:
             return
         self._late_layout = layout
         if self._state == "served":
-            self._cache.note_sent(layout, self._sent_s)
-            self._remember(now)
+            self._offer()
+            self._remember()
             return
         self._drop_claim()
         whole = Prompt.whole(layout)
@@ -82,17 +85,27 @@ class Forecast:
         if self._state != "sent":
             return
         self._state = "served" if served else "failed"
-        claim = self._claim
-        if claim is None or claim.announced:
+        self._until_s = now + EVENT_TRAIL_S
+        claim, cache = self._claim, self._cache
+        if self._generation != cache.generation or (claim and claim.announced):
             return
-        if served and self._cache.follows_events:
-            self._index.release_later(self._cache, claim, now)
+        # Its own events may be the first to show that some were lost.
+        if cache.expects_orphans or (claim and served):
+            self._offer()
+        if served and claim and cache.follows_events:
+            self._index.release_later(cache, claim, now)
             return
         if served:
-            self._remember(now)
+            self._remember()
         self._drop_claim()
 
-    def _remember(self, now: float) -> None:
+    def _offer(self) -> None:
+        cache, prompt = self._cache, self.prompt
+        is_whole = 0 < prompt.known_tokens == len(prompt.layout)
+        if cache.has_events and (self._late_layout or is_whole):
+            cache.note_sent(self._late_layout or prompt.layout, self._sent_s, self._until_s)
+
+    def _remember(self) -> None:
         """Without events, what was served is all that there is to go by."""
         cache, late = self._cache, self._late_layout
         if cache.follows_events or not cache.enabled or self._generation != cache.generation:
@@ -132,9 +145,12 @@ class Forecast:
         block_tokens = cache.geometry.block_tokens
         if actual % block_tokens:
             return actual - actual % block_tokens == self.hit.tokens
+        if cache.tiers and actual == self.prompt.total_tokens == self.hit.tokens + block_tokens:
+            cache.tiers.cpu.loads_last_block = True  # self-describing events do not give it away
+            return True
         # Some draft models make an engine without lookahead drop a block, and no event says so.
         surprise = block_tokens if cache.drops_last_block else -block_tokens
-        if not cache.speculates or cache.geometry.lookahead_tokens:
+        if not cache.speculates or cache.geometry.lookahead_tokens or self.hit.pending_tokens:
             return False
         if actual - self.hit.tokens != surprise or self._lost_blocks(self._holdings):
             return False
@@ -147,10 +163,10 @@ class Forecast:
             return "in_flight"
         if cache.follows_events and self._lost_blocks(self._holdings):
             return "evicted"
-        if cache.follows_events:
-            self._drop_claim()
-        block_tokens = cache.geometry.block_tokens
-        cache.revoke(self._path(), actual // block_tokens, hit.tokens // block_tokens, self._clock)
+        first, gpu_stop, stop = (
+            tokens // cache.geometry.block_tokens for tokens in (actual, hit.gpu_tokens, hit.tokens)
+        )
+        cache.revoke(self._path(), first, gpu_stop, stop, self._clock)
         return "phantom"
 
     def _too_low(self, actual: int) -> str:

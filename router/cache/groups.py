@@ -7,8 +7,9 @@ though: the full-attention group says which hashes a prompt has, and these sets 
 
 import math
 from collections import OrderedDict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import or_
 
 from router.protocol.events import BlockStored, EngineHash
 
@@ -69,27 +70,30 @@ class SideGroup:
             return max(1, -(-(self.window_tokens - 1) // block_tokens))
         return 1  # Mamba needs the one state at the hit
 
-    def longest_hit(self, hashes: Hashes, lead_block_tokens: int, any_tier: bool) -> int:
-        """The last place with enough blocks in a row before it, or else the run from block 0."""
+    def holds_all(self, hashes: Hashes) -> bool:
+        return all(map(self.on_gpu.__contains__, hashes))
+
+    def presence(self, hashes: Hashes, lead_block_tokens: int, any_tier: bool) -> bytes:
+        """A 1 for each of this group's blocks that is there."""
         stride = self.stride(lead_block_tokens)
         own = hashes[stride - 1 :: stride]
-        needed = self._blocks_needed(len(own), stride * lead_block_tokens)
-        offloaded: Container[EngineHash | None] = self.offloaded if any_tier else ()
-        in_a_row = 0
-        for position in reversed(range(len(own))):
-            block_hash = own[position]
+        held = bytearray(map(self.on_gpu.__contains__, own))
+        if any_tier and self.offloaded:
+            held = bytearray(map(or_, held, map(self.offloaded.__contains__, own)))
+        if 1 in held and None in own:
             # An adopted block has no hash, and stands or falls with the named one after it.
-            if (
-                block_hash in self.on_gpu
-                or block_hash in offloaded
-                or (in_a_row and block_hash is None)
-            ):
-                in_a_row += 1
-                if in_a_row == needed:
-                    return (position + in_a_row) * stride
-            else:
-                in_a_row = 0
-        return in_a_row * stride
+            for position in reversed(range(held.rindex(1))):
+                if own[position] is None:
+                    held[position] = held[position + 1]
+        return bytes(held)
+
+    def longest_hit(self, presence: bytes, blocks: int, lead_block_tokens: int) -> int:
+        """The last place with enough blocks in a row before it, or else the run from block 0."""
+        stride = self.stride(lead_block_tokens)
+        own = blocks // stride
+        needed = min(own, self._blocks_needed(own, stride * lead_block_tokens))
+        start = presence.rfind(b"\1" * needed, 0, own)
+        return stride * (start + needed if start >= 0 else presence.index(0))
 
 
 def agreed_hit(
@@ -97,14 +101,16 @@ def agreed_hit(
 ) -> int:
     """The longest prefix of `hashes` that every group accepts."""
     alignment = math.lcm(*(group.stride(lead_block_tokens) for group in groups))
-    blocks = len(hashes)
+    blocks = len(hashes) - len(hashes) % alignment
+    hashes = hashes[:blocks]
+    if all(group.holds_all(group.needed(hashes, lead_block_tokens)) for group in groups):
+        return blocks
+    held = [(group, group.presence(hashes, lead_block_tokens, any_tier)) for group in groups]
     while True:
-        blocks -= blocks % alignment
-        prefix = hashes[:blocks]
-        accepted = min(group.longest_hit(prefix, lead_block_tokens, any_tier) for group in groups)
+        accepted = min(group.longest_hit(has, blocks, lead_block_tokens) for group, has in held)
         if accepted == blocks:
             return blocks
-        blocks = accepted
+        blocks = accepted - accepted % alignment
 
 
 @dataclass(slots=True)
@@ -113,6 +119,8 @@ class Tier:
     # A tier may store chunks of several blocks, and name each by its last. No event gives the
     # size, but every chunk ends at a multiple of it.
     chunk_blocks: int = 0
+    # OffloadingConnector reports even a whole prompt as a hit. Its events have no block size.
+    loads_last_block: bool = False
 
 
 class Tiers:
@@ -125,14 +133,15 @@ class Tiers:
     def of(self, medium: str) -> Tier:
         return self.cpu if medium.upper().startswith("CPU") else self.storage
 
-    def extend(self, hashes: Hashes, blocks: int) -> tuple[int, int]:
+    def extend(self, hashes: Hashes, blocks: int, readable: int) -> tuple[int, int]:
         """How far the tiers continue a hit of `blocks`, and how many blocks come from storage."""
         from_storage = 0
         while True:
             for tier in (self.cpu, self.storage):
                 chunk = tier.chunk_blocks or 1
                 end = blocks - blocks % chunk + chunk
-                if end <= len(hashes) and hashes[end - 1] in tier.hashes:
+                limit = len(hashes) if tier.loads_last_block else min(readable, len(hashes))
+                if end <= limit and hashes[end - 1] in tier.hashes:
                     from_storage += end - blocks if tier is self.storage else 0
                     blocks = end
                     break

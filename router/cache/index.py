@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -34,7 +35,7 @@ MISS = Hit(0, [])
 
 class CacheIndex:
     def __init__(self) -> None:
-        self._trees: dict[Geometry, PrefixTree] = {}
+        self._trees: WeakValueDictionary[Geometry, PrefixTree] = WeakValueDictionary()
         self._trailing: deque[tuple[float, BackendCache, Claim]] = deque()
 
     def add_backend(self) -> BackendCache:
@@ -42,9 +43,7 @@ class CacheIndex:
         return BackendCache(self._tree_for)
 
     def _tree_for(self, geometry: Geometry) -> PrefixTree:
-        if geometry not in self._trees:
-            self._trees[geometry] = PrefixTree(geometry)
-        return self._trees[geometry]
+        return self._trees.setdefault(geometry, PrefixTree(geometry))
 
     def match(self, prompt: Prompt, caches: Iterable[BackendCache], now: float) -> list[Hit]:
         if self._trailing:
@@ -63,7 +62,7 @@ class CacheIndex:
             if cache.is_plain and not (found.claimed and table in found.claimed):
                 hits.append(Hit(found.held.get(table, 0) * cache.geometry[0], found.path))
             else:
-                hits.append(_full_hit(cache, found))
+                hits.append(_full_hit(cache, prompt, found))
         return hits
 
     def release_later(self, cache: BackendCache, claim: Claim, now: float) -> None:
@@ -81,7 +80,7 @@ def readable_blocks(prompt: Prompt, geometry: Geometry) -> int:
     return min(geometry.full_blocks(prompt.known_tokens), before_last)
 
 
-def _full_hit(cache: BackendCache, found: TreeMatch) -> Hit:
+def _full_hit(cache: BackendCache, prompt: Prompt, found: TreeMatch) -> Hit:
     if not cache.enabled:
         return MISS
     table, block_tokens = cache.table, cache.geometry.block_tokens
@@ -90,15 +89,20 @@ def _full_hit(cache: BackendCache, found: TreeMatch) -> Hit:
     from_storage = 0
     groups = list(cache.side_groups.values()) if cache.follows_events else []
     if groups or cache.tiers:
-        hashes = table.hashes_along(found.path)
+        path, readable = found.path, readable_blocks(prompt, cache.geometry)
+        if not groups and (whole := cache.geometry.full_blocks(prompt.known_tokens)) > readable:
+            path = table.tree.walk(layout_key(prompt.layout, cache.geometry), whole)
+        hashes = table.hashes_along(path)
         if groups:
             on_gpu = agreed_hit(groups, hashes[:stored], block_tokens, any_tier=False)
             # These groups keep only what resuming at a prompt's end takes.
             claimed = found.claimed_whole.get(table, 0)
         if cache.tiers:
-            stored, from_storage = cache.tiers.extend(hashes, stored)
-        if groups:
+            stored, from_storage = cache.tiers.extend(hashes, stored, readable)
+        if groups and (cache.tiers or any(group.offloaded for group in groups)):
             stored = agreed_hit(groups, hashes[:stored], block_tokens, any_tier=True)
+        elif groups:
+            stored = on_gpu
     blocks = max(stored, claimed)
     if cache.drops_last_block:
         blocks = max(0, blocks - 1)

@@ -3,19 +3,27 @@
 An engine never announces a block twice, so a router that joins late sees only the children of hot
 prefixes. When such a store continues a prompt that was sent to the same engine, its parent is that
 prompt's block before it, and the engine holds every block up to there.
+
+Equal tokens are not enough, since another prefix or salt may lead to the same ones: the store must
+arrive while the request runs, and reach the prompt's end. Older stores follow by their hashes.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import NamedTuple
 
 from router.cache.keys import Geometry, layout_key
 from router.protocol.events import EngineHash
 from router.protocol.layout import TOKEN_BYTES, Layout
 
 KEEP_ORPHANS_S = 120.0
-MAX_ORPHAN_BYTES = 4 << 20
-_OVERHEAD_BYTES = 512
+MAX_ORPHAN_BYTES = 8 << 20
+_ORPHAN_BYTES, _HASH_BYTES = 1024, 128
+# How many stores are tried for one prompt, and how far one may run on into generated tokens.
+_MAX_CANDIDATES = 512
+_MAX_OUTPUT_BLOCKS = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +36,18 @@ class Orphan:
     arrived_s: float
     removed: list[EngineHash] = field(default_factory=list)
 
+    @property
+    def size_bytes(self) -> int:
+        return _ORPHAN_BYTES + len(self.key) + _HASH_BYTES * len(self.hashes)
+
+
+class Link(NamedTuple):
+    """The hash that the last of a prompt's leading `blocks` must have."""
+
+    blocks: int
+    parent: EngineHash
+    weak: bool = False  # only the few tokens after the prompt's last full block say so
+
 
 class Orphanage:
     def __init__(self, geometry: Geometry) -> None:
@@ -36,8 +56,7 @@ class Orphanage:
         self._bytes = 0
         self._by_age: OrderedDict[Orphan, None] = OrderedDict()
         self._by_parent: dict[EngineHash, dict[Orphan, None]] = {}
-        self._by_first_block: dict[bytes, dict[Orphan, None]] = {}
-        self._by_hash: dict[EngineHash, Orphan] = {}
+        self._by_hash: dict[EngineHash, list[Orphan]] = {}  # one for each copy
 
     def __len__(self) -> int:
         return len(self._by_age)
@@ -45,9 +64,9 @@ class Orphanage:
     def add(self, orphan: Orphan) -> None:
         self._by_age[orphan] = None
         self._by_parent.setdefault(orphan.parent, {})[orphan] = None
-        self._by_first_block.setdefault(orphan.key[: self._width], {})[orphan] = None
-        self._by_hash.update(dict.fromkeys(orphan.hashes, orphan))
-        self._bytes += len(orphan.key) + _OVERHEAD_BYTES
+        for block_hash in orphan.hashes:
+            self._by_hash.setdefault(block_hash, []).append(orphan)
+        self._bytes += orphan.size_bytes
         while self._bytes > MAX_ORPHAN_BYTES:
             self._discard(next(iter(self._by_age)))
 
@@ -58,9 +77,12 @@ class Orphanage:
             self._discard(oldest)
 
     def note_removal(self, block_hash: EngineHash) -> bool:
-        orphan = self._by_hash.get(block_hash)
-        if orphan is None:
+        copies = self._by_hash.get(block_hash)
+        if not copies:
             return False
+        orphan = copies.pop()
+        if not copies:
+            del self._by_hash[block_hash]
         orphan.removed.append(block_hash)
         if len(orphan.removed) >= len(orphan.hashes):
             self._discard(orphan)
@@ -72,62 +94,66 @@ class Orphanage:
             self._discard(child)
         return children
 
-    def find_parent(
-        self, layout: Layout, sent_s: float, known: Sequence[EngineHash | None]
-    ) -> tuple[int, EngineHash] | None:
-        """A number of leading blocks of `layout`, and the hash that the last of them must have.
+    def stored_between(self, start_s: float, end_s: float) -> list[Orphan]:
+        """The first few, oldest first."""
+        recent = takewhile(lambda orphan: orphan.arrived_s >= start_s, reversed(self._by_age))
+        first = list(recent)[: -_MAX_CANDIDATES - 1 : -1]
+        return [orphan for orphan in first if orphan.arrived_s <= end_s]
 
-        `known` are the hashes that the index has for the prompt. A block with one is no candidate.
-        """
+    def link_at_end(self, orphan: Orphan, layout: Layout) -> Link | None:
+        """Takes `orphan` for the store that finished the prompt, or for the first one after it."""
         key, width = layout_key(layout, self._geometry), self._width
-        blocks = len(key) // width
-        candidates = [
-            (position, orphan)
-            for position in range(1, blocks)
-            for orphan in self._by_first_block.get(
-                key[position * width : (position + 1) * width], ()
-            )
-        ]
-        # Repetitive text fits in several places. Most often a store ends with the prompt.
-        candidates.sort(key=lambda found: found[0] + len(found[1].hashes) != blocks)
-        if blocks and len(key) % width:
-            # A few tokens before the generated ones are weak evidence, so timing has to agree too.
-            for orphan in reversed(self._by_age):
-                if orphan.arrived_s < sent_s:
-                    break
-                candidates.append((blocks, orphan))
-        for position, orphan in candidates:
-            unnamed = position > len(known) or known[position - 1] is None
-            if unnamed and self._continues(orphan, layout, key, position):
-                return position, orphan.parent
+        blocks, own = len(key) // width, len(orphan.hashes)
+        if not blocks or orphan not in self._by_age or orphan.adapter != layout.adapter:
+            return None
+        last_block = key[(blocks - 1) * width : blocks * width]
+        found = orphan.key.rfind(last_block, max(0, own - _MAX_OUTPUT_BLOCKS) * width)
+        if found >= 0 and not found % width:
+            position = blocks - 1 - found // width
+        elif len(key) % width:
+            position = blocks
+        else:
+            return None
+        start = max(0, position) * width
+        if not orphan.key.startswith(memoryview(key)[start : start + len(orphan.key)]):
+            return None
+        link = self._climb(orphan, layout, position)
+        return link and link._replace(weak=link.blocks == blocks)
+
+    def _climb(self, orphan: Orphan, layout: Layout, position: int) -> Link | None:
+        """Goes up to the first unknown parent. The orphans on the way must fit the prompt too."""
+        key, width = layout_key(layout, self._geometry), self._width
+        while position > 0 and self._suits(orphan, layout, position):
+            copies = self._by_hash.get(orphan.parent)
+            if not copies:
+                return Link(position, orphan.parent)
+            blocks = copies[0].hashes.index(orphan.parent) + 1
+            orphan, position = copies[0], position - blocks
+            if not key.startswith(orphan.key[: blocks * width], max(0, position) * width):
+                break
         return None
 
-    def _continues(self, orphan: Orphan, layout: Layout, key: bytes, position: int) -> bool:
-        if orphan.parent in self._by_hash or orphan.adapter != layout.adapter:
-            return False  # the child of another orphan follows that one
-        if orphan.first_media:
-            # Placeholder tokens are alike in every image, and all through one.
-            identifier, offset = orphan.first_media
-            offset += position * self._geometry.block_tokens
-            if not any(
-                (item.identifier, item.offset) == (identifier, offset) for item in layout.media
-            ):
-                return False
-        start = position * self._width
-        return orphan.key.startswith(key[start : start + len(orphan.key)])
+    def _suits(self, orphan: Orphan, layout: Layout, position: int) -> bool:
+        if orphan.adapter != layout.adapter:
+            return False
+        if not orphan.first_media:
+            return True
+        # Placeholder tokens are alike in every image, and all through one.
+        identifier, offset = orphan.first_media
+        offset += position * self._geometry.block_tokens
+        return any((item.identifier, item.offset) == (identifier, offset) for item in layout.media)
 
     def _discard(self, orphan: Orphan) -> None:
         if orphan not in self._by_age:
             return
         del self._by_age[orphan]
-        self._bytes -= len(orphan.key) + _OVERHEAD_BYTES
+        self._bytes -= orphan.size_bytes
         del self._by_parent[orphan.parent][orphan]
         if not self._by_parent[orphan.parent]:
             del self._by_parent[orphan.parent]
-        first_block = orphan.key[: self._width]
-        del self._by_first_block[first_block][orphan]
-        if not self._by_first_block[first_block]:
-            del self._by_first_block[first_block]
         for block_hash in orphan.hashes:
-            if self._by_hash.get(block_hash) is orphan:
-                del self._by_hash[block_hash]
+            copies = self._by_hash.get(block_hash)
+            if copies and orphan in copies:
+                copies.remove(orphan)
+                if not copies:
+                    del self._by_hash[block_hash]

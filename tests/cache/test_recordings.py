@@ -37,6 +37,34 @@ def test_every_single_prompt_is_predicted_exactly(name, single_prompts):
     assert not +cache.skipped
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("media", "lookahead-1", "lookahead-3", "lora", "tower-lora"),
+        *("window", "mamba", "cpu-tier", "cpu-tier-described"),
+    ],
+)
+def test_every_hit_of_the_newer_scheduler_is_predicted_exactly(name):
+    engine, *requests = read(f"v0.35-{name}.jsonl")
+    adapters = {adapter["id"] for adapter in engine["adapters"]}
+    index = CacheIndex()
+    cache = index.add_backend()
+    cache.has_events = True
+    predicted = []
+    for record in requests:
+        model = record["render"]["model"]
+        reply = json.dumps(record["render"]).encode()
+        layout = parse_render_reply(reply, model if model in adapters else None)
+        hit = index.match(Prompt.whole(layout), [cache], 0)[0]
+        predicted.append((hit.tokens, hit.cpu_tokens))
+        for _, _, payload in record["frames"]:
+            cache.apply(decode_batch(base64.b64decode(payload)), 0)
+    assert predicted == [(one["cached_tokens"], one["external_cached_tokens"]) for one in requests]
+    assert len(predicted) == 60
+    assert cache.is_exact
+    assert not +cache.skipped
+
+
 @pytest.mark.parametrize("piece_bytes", [1, 7, 100_000])
 def test_usage_is_read_from_every_recorded_reply(piece_bytes):
     requests = [record for record in read("mixed.jsonl") if record["kind"] == "request"]

@@ -14,12 +14,13 @@ from yarl import URL
 from router.cache.index import CacheIndex
 from router.fleet.breaker import Breaker
 from router.fleet.client import CONNECT_ERRORS, NETWORK_ERRORS, describe, fetch
-from router.fleet.identity import Group, Identity, identify, parsed
+from router.fleet.identity import Group, Identity, identify, if_working, parsed
 from router.fleet.notices import Notices, log
 from router.fleet.rank import Rank
 from router.policy.target import REPORT_INTERVAL_S, EngineReport, Target
 from router.protocol.status import (
     EngineMetrics,
+    EventSource,
     parse_cache_config,
     parse_event_sources,
     parse_metrics,
@@ -62,16 +63,20 @@ class Backend:
         self._links = links
         self._served_name: str | None = None  # from its metrics
         self._started_at: float | None = None
+        self._start_seen_at = 0.0  # when it last named that start time
+        self._sources: dict[int, EventSource] = {}
         self._breaker = Breaker(LONGEST_EJECTION_S)
         self._streak = 0  # probes in a row that contradict `healthy`
         self._has_served = False
         self._refused = False
+        self._closed = False
         self._identify_at = 0.0
         self._identifying: asyncio.Task[None] | None = None
         self._probe_now = asyncio.Event()
         self._tasks = [asyncio.create_task(self._probe_often()), asyncio.create_task(self._watch())]
 
     async def close(self) -> None:
+        self._closed = True
         tasks = [*self._tasks, *filter(None, [self._identifying])]
         for task in tasks:
             task.cancel()
@@ -112,9 +117,9 @@ class Backend:
         self._breaker.succeed()
 
     async def refresh(self) -> None:
-        """Asks again what it serves. Callers share one round of questions."""
+        """Asks again what it serves."""
         with contextlib.suppress(*NETWORK_ERRORS):
-            await self._identify_once()
+            await self._identify_anew()
 
     def _recheck(self) -> None:
         self._identify_at = 0.0
@@ -131,22 +136,25 @@ class Backend:
             self._update()
             self.probed.set()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._probe_now.wait(), self._links.intervals.probe_s)
+                async with asyncio.timeout(self._links.intervals.probe_s):
+                    await self._probe_now.wait()
 
     async def _probe(self) -> str | None:
         """Returns what is wrong."""
+        is_returning = self._refused or not self.healthy
         try:
             status, _ = await self._get("/health")
             if status != 200:
                 return f"/health answers {status}"
-            if self._refused or not self.healthy or time.monotonic() >= self._identify_at:
-                await self._identify_once()
-            if self._refused or not self.healthy:
+            if is_returning or time.monotonic() >= self._identify_at:
+                await self._identify_anew()
+            if is_returning:
                 await self._catch_up()
+                self._refused = False
         except NETWORK_ERRORS as error:
             self._refused |= isinstance(error, CONNECT_ERRORS)
+            self._identify_at = 0.0
             return describe(error)
-        self._refused = False
         return None
 
     def _judge(self, problem: str | None) -> None:
@@ -167,19 +175,28 @@ class Backend:
                 for rank in list(self.ranks.values()):
                     await rank.caught_up()
 
-    async def _identify_once(self) -> None:
-        if self._identifying is None or self._identifying.done():
-            self._identifying = asyncio.create_task(self._identify())
-            self._identifying.add_done_callback(lambda task: task.cancelled() or task.exception())
-        await asyncio.shield(self._identifying)
+    async def _identify_anew(self) -> None:
+        """Callers share a round of questions, but none that began before they called."""
+        earlier = self._identifying
+        if earlier and not earlier.done():
+            await asyncio.wait([earlier])
+        if self._closed:
+            return
+        current = self._identifying
+        if current is None or current is earlier:
+            current = self._identifying = asyncio.create_task(self._identify())
+            current.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.wait([current])
+        if not current.cancelled():
+            current.result()
 
     async def _identify(self) -> None:
-        identity = await identify(self._get)
-        parse_sources = functools.partial(parse_event_sources, host=URL(self.url).host or "")
-        status, reply = await self._get("/kv_event_sources")
-        if status >= 500 and self.healthy:
-            raise aiohttp.ClientError
-        sources = parsed(parse_sources, status, reply) or {}
+        self._identify_at = time.monotonic() + self._links.intervals.identify_s
+        identity = await identify(self._get, self.identity.version)
+        if answer := await if_working(self._get, "/kv_event_sources"):
+            parse_sources = functools.partial(parse_event_sources, host=URL(self.url).host or "")
+            self._sources = parsed(parse_sources, *answer) or {}
+        sources, asked_at = self._sources, time.monotonic()
         page = await self._metrics_page()
         metrics = parse_metrics(page)
         was_absent = self._refused and not metrics.started_at
@@ -187,14 +204,13 @@ class Backend:
             self._forget_history()
         self.identity = identity
         await self._keep_ranks(sorted(sources or metrics.ranks or self.ranks))
+        self._take(metrics, asked_at)
         config = parse_cache_config(page)
         for number, rank in self.ranks.items():
             if config:
                 rank.configure(config, max(len(self.ranks), len(metrics.ranks)))
             await rank.follow(self._links.events, sources.get(number), self._recheck)
-        self._take(metrics)
         self._advise(has_events=bool(sources), caches=not config or config.prefix_caching)
-        self._identify_at = time.monotonic() + self._links.intervals.identify_s
         self._update(changed=True)
 
     async def _keep_ranks(self, numbers: list[int]) -> None:
@@ -218,27 +234,28 @@ class Backend:
                 rank.target.cache.reset()
 
     def _advise(self, has_events: bool, caches: bool) -> None:
-        if self.identity.needs_key:
-            self.notices.warn("key", "will not list its models: set backend_api_key.")
-        if not caches:
-            self.notices.warn("caching", "caches nothing: remove --no-enable-prefix-caching.")
-        elif not has_events:
-            self.notices.warn(
-                "events",
-                "publishes no KV events, so its cache is estimated from routing history. "
-                "For exact predictions, start it with --kv-events-config.",
-            )
-        for rank in self.ranks.values():
-            if endpoint := rank.unreachable_endpoint():
-                self.notices.warn(
-                    "event_socket",
-                    f"names {endpoint} for KV events, but nothing answers there. Open the port, "
-                    "and spell the engine's endpoint tcp://*:PORT, the only form that it binds.",
-                )
+        warn_while = self.notices.warn_while
+        warn_while(self.identity.needs_key, "key", "will not list its models: set backend_api_key.")
+        warn_while(not caches, "caching", "caches nothing: remove --no-enable-prefix-caching.")
+        warn_while(
+            caches and not has_events,
+            "events",
+            "publishes no KV events, so its cache is estimated from routing history. "
+            "For exact predictions, start it with --kv-events-config.",
+        )
+        dead = [
+            endpoint for rank in self.ranks.values() if (endpoint := rank.unreachable_endpoint())
+        ]
+        warn_while(
+            bool(dead),
+            "event_socket",
+            f"names {', '.join(dead)} for KV events, but nothing answers there. Open the port, "
+            "and spell the engine's endpoint tcp://*:PORT, the only form that it binds.",
+        )
 
     async def _metrics_page(self) -> bytes:
-        status, page = await self._get("/metrics")
-        return page if status == 200 else b""
+        answer = await if_working(self._get, "/metrics")
+        return answer[1] if answer and answer[0] == 200 else b""
 
     async def _watch(self) -> None:
         intervals = self._links.intervals
@@ -249,16 +266,18 @@ class Backend:
             if self.healthy and (now >= due_at or any(r.is_busy for r in self.ranks.values())):
                 due_at = now + intervals.probe_s
                 with contextlib.suppress(*NETWORK_ERRORS):
-                    self._take(parse_metrics(await self._metrics_page()))
+                    self._take(parse_metrics(await self._metrics_page()), now)
                     self._update()
 
-    def _take(self, metrics: EngineMetrics) -> None:
+    def _take(self, metrics: EngineMetrics, asked_at: float) -> None:
         self._served_name = metrics.model or self._served_name
-        if metrics.started_at and metrics.started_at != self._started_at:
-            if self._started_at:
+        if metrics.started_at:
+            if self._started_at not in (None, metrics.started_at):
                 self._forget_history()
+                for rank in self.ranks.values():
+                    rank.note_restart(self._start_seen_at)
                 self._recheck()
-            self._started_at = metrics.started_at
+            self._started_at, self._start_seen_at = metrics.started_at, asked_at
         for number, rank in self.ranks.items():
             if figures := metrics.ranks.get(number):
                 rank.set_awake(figures.awake)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
+from router.fleet.client import CONNECT_ERRORS, NETWORK_ERRORS
 from router.protocol.status import ModelCard, parse_models, parse_version
 
 Get = Callable[[str], Awaitable[tuple[int, bytes]]]
@@ -37,11 +38,13 @@ class Identity:
     @property
     def group(self) -> Group:
         base = self.base
-        return Group(self.version, base and base.root, base.id if base and not base.root else None)
+        if base is None:
+            return Group(self.version, None)
+        return Group(self.version, base.root, None if base.root else base.id)
 
 
-async def identify(get: Get) -> Identity:
-    """Raises one of NETWORK_ERRORS."""
+async def identify(get: Get, known_version: str | None = None) -> Identity:
+    """`known_version` stands while the server fails to say. Raises one of NETWORK_ERRORS."""
     identity = Identity()
     status, reply = await get("/v1/models")
     if status >= 500:
@@ -50,8 +53,20 @@ async def identify(get: Get) -> Identity:
     if models := parsed(parse_models, status, reply):
         identity.cards = {card.id: card for card, _ in models}
         identity.listing = [listed for _, listed in models]
-    identity.version = parsed(parse_version, *await get("/version"))
+    answer = await if_working(get, "/version")
+    identity.version = parsed(parse_version, *answer) if answer else known_version
     return identity
+
+
+async def if_working(get: Get, path: str) -> tuple[int, bytes] | None:
+    """For a route that serving can do without. Raises one of CONNECT_ERRORS."""
+    try:
+        status, reply = await get(path)
+    except CONNECT_ERRORS:
+        raise
+    except NETWORK_ERRORS:
+        return None
+    return (status, reply) if status < 500 else None
 
 
 def parsed(parse: Callable[[bytes], Any], status: int, reply: bytes) -> Any:

@@ -17,5 +17,11 @@ class Notices:
             self.open[topic] = message
             log.warning("%s %s", self._subject, message)
 
+    def warn_while(self, holds: bool, topic: str, message: str) -> None:
+        if holds:
+            self.warn(topic, message)
+        else:
+            self.clear(topic)
+
     def clear(self, topic: str) -> None:
         self.open.pop(topic, None)

@@ -1,5 +1,6 @@
 """One data-parallel rank of a backend, which has a cache and a queue of its own."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -24,6 +25,7 @@ class Rank:
         self.counts = StreamCounts()
         self._subscriber: Subscriber | None = None
         self._connecting_since: float | None = None
+        self._last_engine_seen_at = -math.inf
 
     @property
     def events(self) -> str:
@@ -48,12 +50,19 @@ class Rank:
             self.target.cache.clear_gpu()
         self.awake = awake
 
+    def note_restart(self, last_seen_at: float) -> None:
+        """A subscription from the last engine's time is dead, though a proxy may keep it open."""
+        self._last_engine_seen_at = last_seen_at
+
     async def follow(
         self,
         context: zmq.asyncio.Context,
         source: EventSource | None,
         on_disconnect: Callable[[], None],
     ) -> None:
+        if self._subscriber and self._subscriber.connected_at < self._last_engine_seen_at:
+            self.counts.restarts += 1
+            await self._unsubscribe()
         if self._subscriber and self._subscriber.source != source:
             await self._unsubscribe()
         if source and not self._subscriber:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
@@ -44,6 +45,7 @@ class Subscriber:
     ) -> None:
         self.source = source
         self.state = "connecting"
+        self.connected_at = math.inf
         self.caught_up = asyncio.Event()
         self._context = context
         self._cache = cache
@@ -85,6 +87,7 @@ class Subscriber:
         self._cache.reset()
         self._cache.has_events = True
         self._cache.missed_events = not can_replay
+        self.connected_at = time.monotonic()
         cursor = EventCursor(self, can_replay)
         woken = asyncio.Event()
         self._set_state("replaying" if can_replay else "live")
@@ -99,6 +102,7 @@ class Subscriber:
         finally:
             self._cache.reset()
             self._cache.has_events = False
+            self.connected_at = math.inf
             self._set_state("connecting")
 
     def _set_state(self, state: str) -> None:
@@ -136,7 +140,8 @@ class Subscriber:
             while not cursor.wants_replay:
                 woken.clear()
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(woken.wait(), FIRST_CHECK_S)
+                    async with asyncio.timeout(FIRST_CHECK_S):
+                        await woken.wait()
                 silent_s = silent_s + FIRST_CHECK_S if seen == self._counts.batches else 0.0
                 seen = self._counts.batches
                 expects_more = seen != checked or self._cache.claims
@@ -201,7 +206,7 @@ async def _messages(
     socket: zmq.asyncio.Socket, silence_s: float | None
 ) -> AsyncGenerator[list[bytes], None]:
     """Ends after a silence. Reads what has queued up directly, as a future each costs too much."""
-    direct = zmq.Socket.shadow(socket.underlying)
+    direct: zmq.Socket[bytes] = zmq.Socket.shadow(socket.underlying)
     while await socket.poll(silence_s and int(silence_s * 1000)):
         pause_at = time.monotonic() + TIME_SLICE_S
         with contextlib.suppress(zmq.Again):

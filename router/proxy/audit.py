@@ -51,6 +51,8 @@ def audit(
     fault = "layout" if prompt_tokens != forecast.prompt.total_tokens else cause
     stats.recent_causes.append(fault if fault in CURES else None)
     if fault not in CURES:
+        if "disagrees" in notices.open and not any(stats.recent_causes):
+            notices.clear("disagrees")
         return None
     faults = Counter(filter(None, stats.recent_causes))
     if faults.total() >= LASTING_MISMATCHES:

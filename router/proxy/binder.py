@@ -26,7 +26,8 @@ class Binder:
         except QueueFullError as full:
             error = ApiError(429, "queue_full", "Every backend is busy, and the queue is full.")
             raise error.with_header("Retry-After", full.retry_after_s) from None
-        bound = self._held[demand] = asyncio.get_running_loop().create_future()
+        bound: asyncio.Future[Booking | None] = asyncio.get_running_loop().create_future()
+        self._held[demand] = bound
         self._set_timer()
         try:
             # Shielded, so that a booking made as the client leaves is still ours to close.

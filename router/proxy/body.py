@@ -40,7 +40,7 @@ class Body:
             limit = f"{self._limits.upload_s:g} s"
             raise ApiError(408, "slow_client", f"The body took over {limit} to arrive.") from None
         except (web.RequestPayloadError, HttpProcessingError):
-            raise ApiError(400, "not_json", "The body's HTTP framing is broken.") from None
+            raise ApiError(400, "bad_http", "The body's HTTP framing is broken.") from None
         if self.size <= WHOLE_BODY_BYTES:
             self.pieces = [b"".join(self.pieces)]
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import contextlib
+import socket
 import ssl
+import struct
 import time
 import traceback
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import cast
 
-from aiohttp import web
+from aiohttp import HttpVersion11, StreamReader, web
 
 from router.fleet.notices import log
 from router.protocol.errors import ApiError
@@ -31,9 +33,25 @@ class ListenError(Exception):
     pass
 
 
+def break_off(request: web.BaseRequest) -> None:
+    """Ends a reply that has begun, in such a way that no client takes it for complete."""
+    transport = request.transport
+    if transport is None or transport.is_closing():
+        return
+    if request.version >= HttpVersion11:
+        transport.close()  # with no last chunk
+        return
+    # HTTP/1.0, which nginx speaks to its upstreams, ends a body by closing. So send a reset.
+    no_linger = struct.pack("ii", 1, 0)
+    transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+    transport.abort()
+
+
 class _Connection(web.RequestHandler):
+    refusals: Counter[str]
     headers_since: float | None = None
     is_answering = False
+    upload: StreamReader | None = None  # the body being received, if there is one
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.headers_since = time.monotonic()
@@ -43,6 +61,12 @@ class _Connection(web.RequestHandler):
         if not self.is_answering and self.headers_since is None and data:
             self.headers_since = time.monotonic()
         super().data_received(data)
+        self.fail_broken_upload()
+
+    def fail_broken_upload(self) -> None:
+        """aiohttp queues a framing error as the next request, and leaves the body waiting."""
+        if self._messages and self.upload and not self.upload.is_eof():
+            self.upload.set_exception(web.RequestPayloadError())
 
     def handle_error(
         self,
@@ -52,6 +76,7 @@ class _Connection(web.RequestHandler):
         message: str | None = None,
     ) -> web.StreamResponse:
         """aiohttp would log the line that it could not parse, and that may hold a key."""
+        self.refusals["bad_http"] += 1
         problem = f"The request is not valid HTTP ({type(exc).__name__})."
         reply = _error_reply(ApiError(status, "bad_http", problem), "/")
         reply.force_close()
@@ -76,7 +101,7 @@ class Listener:
         loop = asyncio.get_running_loop()
 
         def connection() -> _Connection:
-            return _Connection(
+            made = _Connection(
                 self._server,
                 loop=loop,
                 access_log=None,  # type: ignore[arg-type]
@@ -84,6 +109,8 @@ class Listener:
                 keepalive_timeout=KEEP_ALIVE_S,
                 max_field_size=MAX_HEADER_BYTES,
             )
+            made.refusals = self._refusals
+            return made
 
         try:
             self._socket = await loop.create_server(
@@ -126,6 +153,9 @@ class Listener:
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         connection = cast(_Connection, request.protocol)
         connection.is_answering, connection.headers_since = True, None
+        if not request.content.is_eof():
+            connection.upload = request.content
+            connection.fail_broken_upload()
         try:
             reply = await self._handler(request)
         except ApiError as error:
@@ -137,15 +167,19 @@ class Listener:
             log.error("A request failed with %s, which is a bug:\n%s", type(error).__name__, where)
             reply = self._refuse(request, ApiError(500, "internal", "The router failed."))
         finally:
-            connection.is_answering = False
-        if self.draining or not request.content.is_eof():
+            connection.is_answering, connection.upload = False, None
+        if not request.content.is_eof():
+            reply.force_close()
+            if request.content.exception():
+                request.content.feed_eof()  # or aiohttp would read on, and log the error
+        elif self.draining:
             reply.force_close()
         return reply
 
     def _refuse(self, request: web.BaseRequest, error: ApiError) -> web.Response:
         self._refusals[error.reason] += 1
-        if request.writer.output_size and request.transport:
-            request.transport.close()  # a reply has begun, and must not look complete
+        if request.writer.output_size:
+            break_off(request)
         return _error_reply(error, request.path)
 
     async def _cut_slow_headers(self) -> None:

@@ -1,11 +1,15 @@
 """Finds the backend that holds a stored response. Any replica can, since it asks the engines."""
 
 import asyncio
+import contextlib
 import re
 from collections import OrderedDict
 from collections.abc import Mapping
+from urllib.parse import quote
 
 import aiohttp
+import msgspec
+from yarl import URL
 
 from router.fleet.backend import PROBE_TIMEOUT_S, Backend
 from router.fleet.client import NETWORK_ERRORS
@@ -15,8 +19,9 @@ from router.protocol.errors import ApiError
 MAX_REMEMBERED = 100_000
 # Nothing that could make a path mean another route.
 RESPONSE_ID = r"(?!render(?:/|$))[A-Za-z0-9_][A-Za-z0-9_.:-]{0,255}"
-_IS_ID = re.compile(RESPONSE_ID).fullmatch
-_ID_IN_REPLY = re.compile(rb'"id":\s*"(%s)"' % RESPONSE_ID.encode())
+# A client may choose any id, and name it in a body. These stay one path segment when quoted.
+_CAN_ASK_FOR = re.compile(r"(?!(?:\.\.?|render)\Z)[^/\\]{1,256}").fullmatch
+_ID_IN_REPLY = re.compile(rb'"id":\s*("(?:[^"\\]|\\.)+")')
 
 
 class Owners:
@@ -28,7 +33,8 @@ class Owners:
 
     def note(self, scope: int, first_piece: bytes, url: str) -> None:
         if found := _ID_IN_REPLY.search(first_piece, 0, 1024):
-            self._remember((scope, found[1].decode()), url)
+            with contextlib.suppress(ValueError):
+                self._remember((scope, msgspec.json.decode(found[1])), url)
 
     def _remember(self, key: tuple[int, str], url: str) -> None:
         self._urls[key] = url
@@ -39,11 +45,11 @@ class Owners:
         self, scope: int, response_id: str, headers: Mapping[str, str]
     ) -> Backend | None:
         """None if no backend has it, so that any may say so. Raises ApiError."""
-        if not _IS_ID(response_id):
-            return None
         backends = self._fleet.backends
         if owner := backends.get(self._urls.get((scope, response_id), "")):
             return owner
+        if not _CAN_ASK_FOR(response_id):
+            return None
         credentials = {name: headers[name] for name in ("Authorization",) if name in headers}
         asking = {
             asyncio.create_task(self._has(backend, response_id, credentials)): backend
@@ -70,14 +76,15 @@ class Owners:
     async def _has(
         self, backend: Backend, response_id: str, headers: Mapping[str, str]
     ) -> bool | None:
+        """None if it cannot say."""
         if not backend.healthy:
             return None
-        url = f"{backend.url}/v1/responses/{response_id}"
+        url = URL(f"{backend.url}/v1/responses/{quote(response_id)}", encoded=True)
         try:
             async with (
                 asyncio.timeout(PROBE_TIMEOUT_S),
                 self._session.get(url, headers=headers, allow_redirects=False) as reply,
             ):
-                return reply.status == 200
+                return reply.status == 200 if reply.status < 500 else None
         except NETWORK_ERRORS:
             return None

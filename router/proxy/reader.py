@@ -68,6 +68,8 @@ class Reader:
             errand.exception()  # its client may have left
 
     async def _errand(self, question: bytes, pieces: list[bytes]) -> Answer:
+        while self._idle and self._idle[-1].returncode is not None:
+            await _stop(self._idle.pop())
         process = self._idle.pop() if self._idle else await _start()
         try:
             answer = await _converse(process, question, pieces)

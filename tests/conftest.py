@@ -74,7 +74,7 @@ def start_router(stack):
                 isinstance(backend, MockBackend)
                 and router.parts.fleet.backends[backend.url].healthy
             ):
-                for publisher in backend.publishers:
+                for publisher in filter(lambda one: one.is_running, backend.publishers):
                     await eventually(lambda publisher=publisher: publisher.has_subscriber)
         return RouterClient(
             await stack.enter_async_context(session),

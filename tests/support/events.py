@@ -114,6 +114,10 @@ class Publisher:
         self.start()
 
     @property
+    def is_running(self):
+        return self._context is not None
+
+    @property
     def has_subscriber(self):
         while self._live.poll(0):
             self._subscribed = self._live.recv()[0] == 1

@@ -56,6 +56,8 @@ class Rendered:
 
     def add(self, value, media_tokens):
         if isinstance(value, str):
+            if value.startswith("x-anthropic-billing-header"):
+                return  # vLLM drops it
             self.tokens += [
                 1 + crc32(word.encode(errors="replace")) % 50_000 for word in value.split()
             ]

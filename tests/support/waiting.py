@@ -21,3 +21,20 @@ async def eventually(read, equals=_TRUTHY):
         assert time.monotonic() < give_up_at, f"waited for {wanted}, and still have {value!r}"
         await asyncio.sleep(pause_s)
         pause_s = min(2 * pause_s, 0.02)
+
+
+async def more_probes(backend, count=3):
+    """Returns once the router has asked for the mock's health that many more times."""
+    wanted = backend.count("health") + count
+    await eventually(lambda: backend.count("health") >= wanted)
+
+
+def in_background(requests):
+    return [asyncio.ensure_future(request) for request in requests]
+
+
+async def abandon(tasks):
+    """Their clients disconnect."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)

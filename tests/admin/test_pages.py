@@ -1,0 +1,56 @@
+import pytest
+
+from tests.support.prompts import API_PATHS, CHAT, MODEL, body_for, chat, words
+from tests.support.replies import answer
+
+P = chat(words(287))
+
+
+@pytest.mark.parametrize("path", API_PATHS)
+async def test_explain_always_renders_and_never_generates(start_backend, start_router, path):
+    a, b = await start_backend(), await start_backend()
+    b.store(P)
+    router = await start_router(a, b)
+
+    first, second = [await router.explain(body_for(path, words(287)), path) for _ in range(2)]
+
+    assert (first["prompt_tokens"], first["chosen"], second["chosen"]) == (287, b.url, b.url)
+    offers = {one["url"]: (one["cached_tokens"], one["in_flight"]) for one in second["backends"]}
+    assert offers == {a.url: (0, 0), b.url: (272, 0)}
+    assert (a.count("render") + b.count("render"), a.count() + b.count()) == (2, 0)
+    assert await router.metric("requests_total") == 0
+    await router.drained()
+
+
+async def test_explain_names_a_failed_render(start_backend, start_router):
+    backend = await start_backend()
+    router = await start_router(backend)
+    backend.script("render", answer(500), answer(400))
+    explained = await router.explain(P)
+    assert (explained["prompt_tokens"], explained["render_failure"]) == (None, "error")
+    assert (await router.admin(f"/explain{CHAT}", P)).status == 400
+
+
+async def test_the_admin_port_reaches_no_engine(start_backend, start_router):
+    backend = await start_backend()
+    router = await start_router(backend)
+    for path in (CHAT, "/explain", "/explain/v1/embeddings", "/explain/sleep"):
+        assert (await router.admin(path, P)).status == 404
+    assert (await router.admin(f"/explain{CHAT}", chat(model="typo"))).status == 404
+    assert not any(map(backend.count, ("generate", "render", "other")))
+
+
+async def test_state_describes_each_backend_and_renderer(start_backend, start_router):
+    up, down, renderer = [await start_backend() for _ in range(3)]
+    up.store(P)
+    await down.stop()
+    router = await start_router(up, down, renderers=[renderer])
+
+    state = (await router.admin("/state")).json
+
+    described = {"url": up.url, "healthy": True, "version": "0.35.0", "models": [MODEL]}
+    described |= {"events": "live", "block_size": 16, "blocks": 17, "in_flight": 0, "warnings": []}
+    assert {name: state["backends"][0][name] for name in described} == described
+    assert state["backends"][1]["healthy"] is False
+    assert state["backends"][1]["warnings"] == ["gets no traffic: it accepts no connection."]
+    assert [(one["url"], one["healthy"]) for one in state["renderers"]] == [(renderer.url, True)]

@@ -1,0 +1,120 @@
+"""`warmroute serve` as a process."""
+
+import asyncio
+import contextlib
+import os
+import re
+import signal
+import sys
+from pathlib import Path
+
+import aiohttp
+import pytest
+from click.testing import CliRunner
+
+from router.cli.serve import serve
+from tests.support.prompts import chat
+from tests.support.replies import hang, stream
+from tests.support.router import RouterClient
+from tests.support.waiting import eventually, in_background
+
+ROOT = Path(__file__).parents[2]
+TOKEN = b"data: {}\n\n"
+SERVING = re.compile(r"Serving on (\S+), with metrics at (\S+)/metrics")
+
+
+@pytest.fixture
+def start_process(stack):
+    async def stop(process):
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.communicate()
+
+    async def start(*flags, **variables):
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "router", "serve", "--port=0", "--admin-port=0", *flags),
+            stderr=asyncio.subprocess.PIPE,
+            cwd=ROOT,
+            env={**os.environ, **variables},
+        )
+        stack.push_async_callback(stop, process)
+        return process
+
+    return start
+
+
+@pytest.fixture
+def serving(stack, start_process):
+    async def start(backend, **variables):
+        process = await start_process("--backend", backend.url, **variables)
+        async for line in process.stderr:
+            if found := SERVING.search(line.decode()):
+                http = await stack.enter_async_context(aiohttp.ClientSession())
+                return process, RouterClient(http, *found.groups())
+        raise AssertionError("the router did not start")
+
+    return start
+
+
+async def is_draining(router):
+    return (await router.get("/ready")).status == 503
+
+
+async def test_sigterm_fails_readiness_and_lets_open_requests_finish(start_backend, serving):
+    backend = await start_backend()
+    process, router = await serving(backend)
+    finish = asyncio.Event()
+    backend.script("generate", stream(TOKEN, finish, TOKEN), stream(finish, bytes(8 << 20)))
+    async with router.open(chat(stream=True)) as streamed:
+        (whole,) = in_background([router.post(chat())])
+        await eventually(backend.open, 2)
+
+        process.send_signal(signal.SIGTERM)
+
+        await eventually(lambda: is_draining(router))
+        latecomer = await router.post(chat())
+        assert (latecomer.status, latecomer.headers["Connection"]) == (200, "close")
+        assert (await router.get("/health")).status == 200
+        finish.set()
+        assert await streamed.read() == TOKEN * 2
+    assert len((await whole).body) == 8 << 20
+    assert await process.wait() == 0
+    assert b"Traceback" not in await process.stderr.read()
+
+
+@pytest.mark.parametrize("ending", ["second signal", "deadline"])
+async def test_a_drain_can_be_cut_short_and_its_streams_show_as_cut(start_backend, serving, ending):
+    backend = await start_backend()
+    drain_s = "0.1" if ending == "deadline" else "600"
+    process, router = await serving(backend, WARMROUTE_LIMITS_DRAIN_S=drain_s)
+    backend.script("generate", stream(TOKEN, hang))
+    async with router.open(chat(stream=True)) as streamed:
+        process.send_signal(signal.SIGINT)
+        if ending == "second signal":
+            await eventually(lambda: is_draining(router))
+            process.send_signal(signal.SIGINT)
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await streamed.read()
+    assert await process.wait() == 0
+    assert b"Traceback" not in await process.stderr.read()
+    await eventually(backend.open, 0)
+
+
+async def test_a_port_in_use_gets_a_line_that_names_the_flag(start_backend, start_process):
+    backend = await start_backend()
+    taken = backend.url.rpartition(":")[2]
+    process = await start_process("--backend", backend.url, "--port", taken)
+    output = (await process.stderr.read()).decode()
+    assert await process.wait() != 0
+    assert re.search(rf"cannot listen on 127.0.0.1:{taken} .*change --port", output)
+    assert "Traceback" not in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "cure"),
+    [([], "add --backend"), (["--backend", "engine:8000"], "must be a URL such as")],
+)
+def test_a_missing_or_bad_backend_says_what_to_change(flags, cure):
+    result = CliRunner().invoke(serve, flags)
+    assert result.exit_code == 2
+    assert cure in result.output

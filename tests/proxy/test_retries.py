@@ -1,0 +1,144 @@
+"""A request is sent again only before its first byte, and only for a backend's fault."""
+
+import asyncio
+
+import pytest
+
+from router.fleet.backend import Intervals
+from router.fleet.client import KEEP_ALIVE_S
+from tests.support.prompts import chat, words
+from tests.support.replies import answer, hang, reset, stream
+from tests.support.waiting import eventually, in_background
+
+P = chat(words(400))
+NEVER = Intervals(probe_s=3600, identify_s=3600, busy_report_s=3600)
+
+
+@pytest.fixture
+async def holder_and_spare(start_backend, start_router):
+    """P goes to the first backend, and the router learns of faults only through requests."""
+    holder, spare = await start_backend(), await start_backend()
+    holder.store(P)
+    return holder, spare, await start_router(holder, spare, mode="always", intervals=NEVER)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        *((answer(status), "status") for status in (500, 502, 503, 504)),
+        (reset, "disconnected"),
+        (stream(reset), "disconnected"),
+    ],
+    ids=["500", "502", "503", "504", "reset", "reset after the headers"],
+)
+async def test_a_fault_before_the_first_byte_goes_unseen(holder_and_spare, fault, reason):
+    holder, spare, router = holder_and_spare
+    holder.script("generate", fault)
+    reply = await router.post({**P, "stream": True})
+    assert (reply.status, reply.backend, reply.predicted) == (200, spare.url, 0)
+    assert holder.seen()[0].body == spare.seen()[0].body
+    assert await router.metric("retries_total", reason=reason) == 1
+    assert await router.metric("requests_total") == 1
+    await router.drained()
+
+
+async def test_a_backend_that_stopped_unannounced_is_passed_over(holder_and_spare):
+    holder, spare, router = holder_and_spare
+    await holder.stop()
+    assert [(await router.post(P)).backend for _ in range(3)] == [spare.url] * 3
+    assert not await router.state(holder, "healthy")
+
+
+async def test_a_backend_killed_while_it_computes_is_replaced(holder_and_spare):
+    holder, spare, router = holder_and_spare
+    holder.script("generate", hang)
+    (reply,) = in_background([router.post(P)])
+    await eventually(holder.open)
+    await holder.stop()
+    assert (await reply).backend == spare.url
+
+
+@pytest.mark.parametrize("status", [400, 401, 404, 413, 422, 429, 501])
+async def test_a_clients_mistake_is_not_retried_and_never_counts_against_health(
+    holder_and_spare, status
+):
+    holder, spare, router = holder_and_spare
+    holder.always["generate"] = answer(status)
+    for _ in range(5):
+        reply = await router.post(P)
+        assert (reply.status, reply.error) == (status, f"the mock answers {status}")
+    assert (holder.count(), spare.count()) == (5, 0)
+    assert await router.state(holder, "healthy")
+
+
+async def test_a_500_for_a_media_url_is_the_clients_own(start_backend, start_router):
+    a, b = await start_backend(), await start_backend()
+    router = await start_router(a, b)
+    a.always["generate"] = b.always["generate"] = answer(500)
+    image = {"type": "image_url", "image_url": {"url": f"{a.url}/missing.png"}}
+    assert (await router.post(chat([image]))).status == 500
+    assert a.count() + b.count() == 1
+
+
+@pytest.mark.parametrize(("fault", "status"), [(answer(500), 500), (reset, 502)])
+async def test_a_request_that_fails_everywhere_reaches_three_engines_and_harms_none(
+    start_backend, start_router, fault, status
+):
+    backends = [await start_backend() for _ in range(4)]
+    router = await start_router(*backends)
+    for backend in backends:
+        backend.always["generate"] = fault
+    assert [(await router.post(chat())).status for _ in range(8)] == [status] * 8
+    assert sum(backend.count() for backend in backends) == 8 * 3
+    assert await router.metric("backend_up") == 4
+    await router.drained()
+
+
+async def test_the_last_engines_own_error_is_what_the_client_gets(start_backend, start_router):
+    backend = await start_backend()
+    router = await start_router(backend)
+    backend.script("generate", answer(503, headers={"Retry-After": "3"}))
+    reply = await router.post(chat())
+    assert (reply.status, reply.headers["Retry-After"], backend.count()) == (503, "3", 1)
+
+
+async def test_a_backend_that_fails_what_others_serve_is_rested_and_tried_again(
+    start_backend, start_router, monkeypatch
+):
+    monkeypatch.setattr("router.fleet.breaker.FIRST_PAUSE_S", 0.3)
+    broken, working = await start_backend(), await start_backend()
+    router = await start_router(broken, working, policy="round-robin")
+    broken.always["generate"] = answer(500)
+    while broken.count() < 3:
+        assert (await router.post(chat())).backend == working.url
+    assert "fails requests that others serve" in " ".join(await router.state(broken, "warnings"))
+    assert not await router.state(broken, "healthy")
+
+    del broken.always["generate"]
+
+    async def answered_by():
+        return (await router.post(chat())).backend
+
+    await eventually(answered_by, broken.url)
+    assert await router.state(broken, "warnings") == []
+
+
+async def test_a_reused_connection_that_is_reset_costs_no_request(start_backend, start_router):
+    backend = await start_backend()
+    router = await start_router(backend)
+    await router.post(chat())
+    backend.script("generate", reset)
+    assert (await router.post(chat())).status == 200
+    assert [seen.outcome for seen in backend.seen()] == ["answered", "aborted", "answered"]
+
+
+async def test_requests_as_the_engine_closes_idle_connections_all_succeed_once(
+    start_backend, start_router
+):
+    assert KEEP_ALIVE_S < 4.9  # vLLM closes at 5 s
+    backend = await start_backend(keep_alive_s=0.02)
+    router = await start_router(backend, intervals=NEVER)
+    for pause_ms in range(14, 27):
+        await asyncio.sleep(pause_ms / 1000)
+        assert (await router.post(chat())).status == 200
+    assert sum(seen.outcome == "answered" for seen in backend.seen()) == 13

@@ -1,0 +1,137 @@
+"""Which routes reach an engine, and which never do."""
+
+import io
+
+import aiohttp
+import pytest
+
+from tests.support import raw
+from tests.support.prompts import CHAT, MODEL, chat
+from tests.support.replies import answer
+from tests.support.waiting import eventually, in_background
+
+PASS_THROUGH = (
+    *("/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score"),
+    *("/tokenize", "/detokenize", "/v1/messages/count_tokens"),
+)
+ENGINE_ROUTES = (
+    *("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/v1/fault_tolerance/apply"),
+    *("/reset_prefix_cache", "/sleep", "/wake_up", "/pause", "/collective_rpc", "/server_info"),
+    *("/scale_elastic_ep", "/start_profile", "/invocations", "/inference/v1/generate"),
+    *("/v1/chat/completions/render", "/v1/completions/render", "/v1/messages/render"),
+    *("/v1/responses/render", "/v1/chat/completions/derender", "/load", "/docs"),
+)
+ADMIN_ROUTES = ("/metrics", "/state", "/", "/explain/v1/chat/completions")
+DISGUISED = (
+    "/v1/chat/completions/../load_lora_adapter",
+    "/v1/chat/completions/%2e%2e/load_lora_adapter",
+    "/v1/chat/completions%2Frender",
+    "/v1/chat/completions;/render",
+    "/v1/chat/completions/",
+    "//v1/chat/completions",
+    "/v1/responses/../load_lora_adapter",
+    "/v1/responses/..%2Fload_lora_adapter",
+    "/v1/responses/../cancel",
+    "/v1/responses/%72ender",
+    "/v1/responses/render?x=/cancel",
+    "/v1/responses/resp_1/../../../sleep",
+    "/v1/responses/resp_1/cancel/more",
+)
+
+
+async def test_json_routes_pass_through_without_a_render(start_backend, start_router):
+    backend = await start_backend()
+    router = await start_router(backend, mode="always")
+    sent = b'{"model": "mock",  "input": ["a", "b"]}'
+    for path in PASS_THROUGH:
+        reply = await router.post(sent, f"{path}?a=%20&b")
+        assert (reply.status, reply.basis, reply.predicted) == (200, "none", 0)
+        assert reply.json["path"] == f"{path}?a=%20&b"
+        assert backend.seen("other")[-1].body == sent
+    assert backend.count("render") == 0
+
+
+@pytest.mark.parametrize("file_bytes", [100, 3 << 20])
+@pytest.mark.parametrize("model_first", [True, False])
+async def test_an_audio_form_goes_whole_to_a_backend_of_its_model(
+    start_backend, start_router, model_first, file_bytes
+):
+    other, whisper = await start_backend(), await start_backend(model="whisper")
+    router = await start_router(other, whisper)
+    audio = bytes(range(100)) * (file_bytes // 100)
+    for path in ("/v1/audio/transcriptions", "/v1/audio/translations"):
+        fields = [("model", "whisper", None), ("file", audio, "speech.wav")]
+        form = aiohttp.FormData()
+        for name, value, filename in fields if model_first else fields[::-1]:
+            form.add_field(name, io.BytesIO(value) if filename else value, filename=filename)
+        async with router.http.post(router.url + path, data=form) as reply:
+            assert await reply.json() == {"path": path, "backend": whisper.url}
+        seen = whisper.seen("other")[-1]
+        assert audio in seen.body
+        assert seen.headers["Content-Type"].partition("boundary=")[2].encode() in seen.body
+
+
+async def test_pass_through_requests_are_counted_and_spread(start_backend, start_router):
+    backends = [await start_backend() for _ in range(4)]
+    router = await start_router(*backends)
+    gates = [backend.hold("other") for backend in backends]
+    body = {"model": MODEL, "input": "text"}
+    replies = in_background(router.post(body, "/v1/embeddings") for _ in range(80))
+    await eventually(lambda: sum(backend.open("other") for backend in backends), 80)
+    for backend in backends:
+        assert 19 <= backend.open("other") == await router.state(backend, "in_flight") <= 21
+    for gate in gates:
+        gate.set()
+    assert {(await reply).status for reply in replies} == {200}
+    await router.drained()
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_no_other_route_reaches_an_engine(start_backend, start_router, method):
+    backend = await start_backend()
+    router = await start_router(backend)
+    for path in (*ENGINE_ROUTES, *ADMIN_ROUTES, *DISGUISED):
+        reply = await raw.exchange(router, raw.head(path, method, length=2) + b"{}")
+        assert (reply.status, path) == (404, path)
+        assert "does not serve" in reply.error
+    assert not any(map(backend.count, ("generate", "render", "stored", "other")))
+
+
+async def test_a_host_in_the_request_line_does_not_choose_the_engine(start_backend, start_router):
+    backend, outsider = await start_backend(), await start_backend()
+    router = await start_router(backend)
+    reply = await raw.exchange(router, raw.request(chat(), outsider.url + CHAT))
+    assert (reply.status, backend.count(), outsider.count()) == (200, 1, 0)
+
+
+async def test_an_engines_redirect_is_relayed_and_not_followed(start_backend, start_router):
+    backend, outsider = await start_backend(), await start_backend()
+    router = await start_router(backend)
+    backend.script("generate", answer(307, b"", {"Location": outsider.url + CHAT}))
+    reply = await raw.exchange(router, raw.request(chat()))
+    assert (reply.status, outsider.count()) == (307, 0)
+
+
+async def test_a_wrong_method_is_told_the_right_one(start_backend, start_router):
+    router = await start_router(await start_backend())
+    reply = await router.get(CHAT)
+    assert (reply.status, reply.headers["Allow"]) == (405, "POST")
+    assert (await router.post({}, "/v1/models")).status == 405
+
+
+async def test_models_are_the_union_of_the_fleets(start_backend, start_router):
+    a, b, c = await start_backend(), await start_backend(), await start_backend(model="other")
+    router = await start_router(a, b, c)
+    b.adapters.append("tuned")
+    listing = (await router.get("/v1/models")).json
+    assert listing["object"] == "list"
+    assert sorted(card["id"] for card in listing["data"]) == [MODEL, "other", "tuned"]
+    assert {"id": "tuned", "root": "/tuned", "parent": MODEL} in listing["data"]
+
+
+async def test_models_are_listed_while_the_first_backend_is_down(start_backend, start_router):
+    a, b = await start_backend(model="gone"), await start_backend()
+    router = await start_router(a, b)
+    await a.stop()
+    reply = await router.get("/v1/models")
+    assert (reply.status, [card["id"] for card in reply.json["data"]]) == (200, [MODEL])

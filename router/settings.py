@@ -1,5 +1,6 @@
 """Every setting of `warmroute serve`. docs/configuration.md says what each does."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,12 +11,16 @@ from pydantic import (
     ConfigDict,
     Field,
     FilePath,
+    JsonValue,
     PositiveFloat,
     PositiveInt,
     SecretStr,
     model_validator,
 )
 from yarl import URL
+
+from router.media.hosts import check_allowed_host
+from router.protocol.processor import check_processor_kwargs
 
 MIB = 1 << 20
 
@@ -33,6 +38,12 @@ def server_url(text: str) -> str:
         raise ValueError("must not hold credentials; set backend_api_key instead")
     # OpenAI clients are given a base URL that ends in /v1, so that is what people have at hand.
     return text.strip().rstrip("/").removesuffix("/v1")
+
+
+def _event_endpoint(text: str) -> str:
+    if not re.fullmatch(r"tcp://[^*\s]+:\d{1,5}", text):
+        raise ValueError("must be an address such as tcp://10.0.0.5:6558")
+    return text
 
 
 def _header_safe(key: SecretStr) -> SecretStr:
@@ -62,6 +73,9 @@ class Section(BaseModel):
 
 class BackendSettings(Section):
     url: ServerUrl
+    role: Literal["combined", "encode", "prefill", "decode"] = "combined"
+    max_num_batched_tokens: PositiveInt | None = None
+    ec_events: Annotated[str, AfterValidator(_event_endpoint)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -75,6 +89,13 @@ class RenderSettings(Section):
     timeout_s: PositiveFloat = 5.0
     media_urls: bool = True
     media_url_ttl_s: PositiveFloat = 60.0
+
+
+class ModelSettings(Section):
+    mm_processor_kwargs: Annotated[
+        dict[str, JsonValue], AfterValidator(check_processor_kwargs)
+    ] = {}
+    prefix_lm: bool = False
 
 
 class TenantSettings(Section):
@@ -97,6 +118,7 @@ class TlsSettings(Section):
 class LimitSettings(Section):
     body_bytes: PositiveInt = 128 * MIB
     total_body_bytes: PositiveInt = 1024 * MIB
+    media_store_bytes: Annotated[int, Field(ge=MIB)] = 2048 * MIB
     header_s: PositiveFloat = 30.0
     upload_s: PositiveFloat = 300.0
     backend_silence_s: PositiveFloat | None = None
@@ -117,13 +139,30 @@ class Settings(Section):
     admin_port: Port = 9090
     policy: Literal["cache-aware", "round-robin", "least-loaded"] = "cache-aware"
     render: RenderSettings = RenderSettings()
+    models: dict[str, ModelSettings] = {}
+    frontend_decoding: bool = False
+    media_url: ServerUrl | None = None
+    allow_media_hosts: list[Annotated[str, AfterValidator(check_allowed_host)]] = []
     tenants: dict[str, TenantSettings] = {}
     backend_api_key: ApiKey | None = None
     tls: TlsSettings = TlsSettings()
     limits: LimitSettings = LimitSettings()
     reply_headers: bool = True
     allow_engine_fields: bool = False
+    allow_processor_fields: bool = True
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @model_validator(mode="after")
+    def _media_settings_have_a_use(self) -> Self:
+        if (self.media_url or self.allow_media_hosts) and not self.frontend_decoding:
+            raise ValueError("--media-url and --allow-media-host need --frontend-decoding")
+        return self
+
+    @model_validator(mode="after")
+    def _some_backend_answers(self) -> Self:
+        if self.backends and all(backend.role == "encode" for backend in self.backends):
+            raise ValueError("backends has only encoders; add one that generates")
+        return self
 
     @model_validator(mode="after")
     def _tenants_differ(self) -> Self:

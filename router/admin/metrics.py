@@ -1,7 +1,8 @@
 """Prometheus metrics. Every series is there from the start, and no label comes from a client."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, product
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -9,9 +10,12 @@ from prometheus_client.registry import Collector
 
 from router.admin.stats import (
     BASES,
+    IMAGE_FORMS,
     OUTCOMES,
     REFUSALS,
     RETRY_REASONS,
+    STAGE_OUTCOMES,
+    STAGES,
     BackendStats,
     Histogram,
     Stats,
@@ -20,6 +24,7 @@ from router.cache.backend import SKIP_REASONS
 from router.cache.forecast import CAUSES
 from router.fleet.fleet import Fleet
 from router.fleet.rank import Rank
+from router.media.store import COUNTS, MediaStore
 from router.policy.dispatcher import Dispatcher
 from router.protocol.apis import APIS
 from router.render.planner import SOURCES, Planner
@@ -57,6 +62,11 @@ _RANK_GAUGES: tuple[tuple[str, str, Callable[[Rank], float]], ...] = (
         lambda rank: rank.target.cache.table.blocks,
     ),
     (
+        "encoder_cache_items",
+        "Media items that its encoder is taken to hold.",
+        lambda rank: len(rank.target.encoder),
+    ),
+    (
         "events_live",
         "Whether its KV events arrive, without a gap.",
         lambda rank: rank.events == "live",
@@ -90,18 +100,25 @@ _RANK_COUNTERS: tuple[tuple[str, str, Callable[[Rank], float]], ...] = (
 
 class RouterMetrics(Collector):
     def __init__(
-        self, stats: Stats, fleet: Fleet, planner: Planner, dispatcher: Dispatcher
+        self,
+        stats: Stats,
+        fleet: Fleet,
+        planner: Planner,
+        dispatcher: Dispatcher,
+        store: MediaStore | None,
     ) -> None:
         self._stats = stats
         self._fleet = fleet
         self._planner = planner
         self._dispatcher = dispatcher
+        self._store = store
 
     def collect(self) -> Iterator[Metric]:
         backends = {url: self._stats.backends[url] for url in self._fleet.backends}
         yield from self._requests(backends)
         yield from self._predictions(backends)
         yield from self._renders()
+        yield from self._media()
         yield from self._ranks()
 
     def _requests(self, backends: Mapping[str, BackendStats]) -> Iterator[Metric]:
@@ -211,6 +228,18 @@ class RouterMetrics(Collector):
             {("text",): stats.text_render_s, ("media",): stats.media_render_s},
         )
         yield _gauge("memo_bytes", "Size of the layout memo.", planner.memo.size_bytes)
+
+    def _media(self) -> Iterator[Metric]:
+        stats, store = self._stats, self._store
+        loads = store.counts if store else Counter()
+        yield _by("image_loads", "What the image store did.", "result", COUNTS, loads)
+        yield _gauge("image_store_bytes", "Pixels held.", store.size_bytes if store else 0)
+        yield _by(
+            "images_sent", "How images were passed on.", "form", IMAGE_FORMS, stats.images_sent
+        )
+        stages = [(pair, stats.stages[pair]) for pair in product(STAGES, STAGE_OUTCOMES)]
+        text = "Items at the encode stage, and requests at the prefill stage."
+        yield _family(CounterMetricFamily, "stages", text, ("stage", "outcome"), stages)
 
     def _ranks(self) -> Iterator[Metric]:
         ranks = {(backend.url, str(rank.number)): rank for backend, rank in self._fleet.ranks()}

@@ -6,13 +6,18 @@ from dataclasses import dataclass, field
 
 BASES = ("exact", "estimated", "none")
 OUTCOMES = ("ok", "client_error", "backend_error", "cut", "aborted")
-RETRY_REASONS = ("unreachable", "disconnected", "status", "model_gone")
+RETRY_REASONS = ("unreachable", "disconnected", "status", "model_gone", "media_cache", "stage")
+IMAGE_FORMS = ("uuid", "url", "inline", "embedding")
+STAGES = ("encode", "prefill")
+STAGE_OUTCOMES = ("done", "skipped", "failed")
 REFUSALS = (
     "unauthorized",
     "no_route",
+    "bad_http",
     "not_json",
     "bad_field",
     "refused_field",
+    "bad_media",
     "too_deep",
     "too_large",
     "memory_full",
@@ -95,6 +100,8 @@ class Stats:
     held_s: Histogram = field(default_factory=lambda: Histogram(WAIT_BUCKETS_S))
     text_render_s: Histogram = field(default_factory=lambda: Histogram(DELAY_BUCKETS_S))
     media_render_s: Histogram = field(default_factory=lambda: Histogram(DELAY_BUCKETS_S))
+    images_sent: Counter[str] = field(default_factory=Counter)
+    stages: Counter[tuple[str, str]] = field(default_factory=Counter)
     body_bytes: int = 0
     open_requests: int = 0
 

@@ -16,7 +16,11 @@ PREFIX = "WARMROUTE_"
 Key = tuple[str, ...]
 
 # Flags whose names differ from their keys. Their variables go by either name.
-FLAG_KEYS: dict[str, Key] = {"backend": ("backends",), "render": ("render", "urls")}
+FLAG_KEYS: dict[str, Key] = {
+    "backend": ("backends",),
+    "render": ("render", "urls"),
+    "allow_media_host": ("allow_media_hosts",),
+}
 
 
 class ConfigError(click.UsageError):

@@ -33,6 +33,19 @@ from router.settings import Settings
 @click.option("--port", metavar="PORT", help="Default: 8000.")
 @click.option("--admin-host", metavar="HOST", help="For metrics and state. Default: 127.0.0.1.")
 @click.option("--admin-port", metavar="PORT", help="Default: 9090.")
+@click.option(
+    "--frontend-decoding",
+    is_flag=True,
+    default=None,
+    help="Fetch and decode each image once, here, and send engines its name.",
+)
+@click.option("--media-url", metavar="URL", help="This replica's address, as engines reach it.")
+@click.option(
+    "--allow-media-host",
+    multiple=True,
+    metavar="HOST",
+    help="A private host that images may come from.",
+)
 @click.option("--policy", type=click.Choice(POLICIES), help="The last two are for comparison.")
 def serve(config: Path | None, **flags: Any) -> None:
     """Route requests to the backend that will answer soonest.

@@ -3,7 +3,6 @@
 import asyncio
 import ssl
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
@@ -22,13 +21,13 @@ class ReplyTooLargeError(aiohttp.ClientError):
     pass
 
 
-def open_session(ca_file: Path | None) -> aiohttp.ClientSession:
+def open_session(tls: ssl.SSLContext) -> aiohttp.ClientSession:
     """Adds nothing to a request, decodes nothing in a reply, and never waits for a connection."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(
             limit=0,
             keepalive_timeout=KEEP_ALIVE_S,
-            ssl=ssl.create_default_context(cafile=ca_file) if ca_file else True,
+            ssl=tls,
         ),
         timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -42,11 +41,9 @@ def bearer(key: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-async def read_up_to(reply: aiohttp.ClientResponse, limit_bytes: int) -> bytes:
-    if (reply.content_length or 0) > limit_bytes:
-        raise ReplyTooLargeError
+async def read_up_to(content: aiohttp.StreamReader, limit_bytes: int) -> bytes:
     pieces, size = [], 0
-    while piece := await reply.content.readany():
+    while piece := await content.readany():
         pieces.append(piece)
         size += len(piece)
         if size > limit_bytes:
@@ -62,7 +59,7 @@ async def fetch(
         asyncio.timeout(timeout_s),
         session.get(url, headers=headers, allow_redirects=False) as reply,
     ):
-        return reply.status, await read_up_to(reply, MAX_STATUS_BYTES)
+        return reply.status, await read_up_to(reply.content, MAX_STATUS_BYTES)
 
 
 def describe(error: BaseException) -> str:
@@ -74,6 +71,16 @@ def describe(error: BaseException) -> str:
     if isinstance(error, aiohttp.ClientConnectorError):
         return "it accepts no connection"
     return "it timed out" if isinstance(error, TimeoutError) else type(error).__name__
+
+
+async def write_in_turns(writer: AbstractStreamWriter, pieces: Sequence[bytes]) -> None:
+    unpaused_bytes = 0
+    for piece in pieces:
+        await writer.write(piece)
+        unpaused_bytes += len(piece)
+        if unpaused_bytes > _WRITE_BYTES:  # a fast reader would never make `write` wait
+            unpaused_bytes = 0
+            await asyncio.sleep(0)
 
 
 def as_payload(pieces: Sequence[bytes]) -> bytes | aiohttp.Payload:
@@ -90,14 +97,7 @@ class _Pieces(aiohttp.Payload):
         self._size = sum(map(len, pieces))
 
     async def write(self, writer: AbstractStreamWriter) -> None:
-        unpaused_bytes = 0
-        for piece in self._value:
-            await writer.write(piece)
-            unpaused_bytes += len(piece)
-            if unpaused_bytes > _WRITE_BYTES:  # a fast reader would never make `write` wait
-                unpaused_bytes = 0
-                await asyncio.sleep(0)
-        self._value = ()  # the reply refers to its request for as long as it streams
+        await write_in_turns(writer, self._value)
 
     def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
         return b"".join(self._value).decode(encoding, errors)

@@ -97,6 +97,11 @@ class MediaStore:
     def by_token(self, token: str) -> Image | None:
         return self._shelf.by_token.get(token)
 
+    def take(self, token: str) -> Image | None:
+        """The image, pinned until `release`, if it is still here."""
+        image = self.by_token(token)
+        return self._shelf.take(image.uuid) if image else None
+
     def release(self, image: Image) -> None:
         """Once for each `acquire` that returned."""
         self._shelf.unpin(image)

@@ -9,6 +9,7 @@ from router.protocol.errors import ApiError
 
 Fields = dict[str, msgspec.Raw]
 
+_NULL = msgspec.Raw(b"null")
 _split = msgspec.json.Decoder(Fields).decode
 
 
@@ -52,7 +53,7 @@ def value_of(fields: Fields, name: str) -> Any:
 
 
 def is_set(fields: Fields, name: str) -> bool:
-    return name in fields and memoryview(fields[name]) != b"null"
+    return name in fields and fields[name] != _NULL
 
 
 def _too_deep() -> ApiError:

@@ -1,19 +1,18 @@
 """What the router reads from a request's body."""
 
-import hashlib
-import json
 import struct
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 import xxhash
 
-from router.protocol.apis import APIS, COMPLETIONS, MESSAGES, RESPONSES
+from router.protocol.apis import APIS, COMPLETIONS, RESPONSES
+from router.protocol.draft import Draft
+from router.protocol.edit import Edits, edit_body
 from router.protocol.errors import ApiError
-from router.protocol.fields import Fields, is_set, load_leniently, split_fields, value_of
+from router.protocol.fields import Fields, is_set, split_fields, value_of
 from router.protocol.layout import Layout, pack_tokens
-from router.protocol.outline import PART_LIST_KEYS, Outline, outline_of
+from router.protocol.outline import Outline, outline_of
 
 # The first two name hosts for the engine to dial. The third makes it announce blocks twice.
 ENGINE_FIELDS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
@@ -33,6 +32,7 @@ _SAMPLING = frozenset(
         *("session_id", "prompt_cache_key", "mm_payload", "return_mm_kwargs"),
     }
 )
+_OPTIONS = frozenset({"stream", "n", "use_beam_search", "priority", *_OUTPUT_LIMITS})
 _TRUNCATION = frozenset({"truncate_prompt_tokens", "truncation"})
 _SYSTEM_FIELDS = ("system", "instructions")
 _PLAIN_TOKEN_FIELDS = _SAMPLING | {"model", "prompt", "cache_salt", "add_special_tokens"}
@@ -46,6 +46,8 @@ class Caller:
     scope: int  # a digest of the credentials, so that no two callers share a key
     uuid_namespace: str | None = None
     may_steer_engines: bool = False
+    may_set_processor: bool = True
+    edits: Edits | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +65,7 @@ class Request:
     previous_response_id: str | None = None
     own_layout: Layout | None = None  # of a prompt that is token ids already
     edited_body: bytes | None = None
+    draft: Draft | None = None
     _outline: Outline | None = None
 
     def outline(self) -> Outline:
@@ -88,29 +91,48 @@ def read_request(path: str, body: bytes, caller: Caller) -> Request:
     """Raises ApiError."""
     fields = split_fields(body)
     steers = _check_engine_fields(fields, caller)
-    edited = None
-    if caller.uuid_namespace and not path.startswith(MESSAGES.path):
-        edited = _with_own_uuids(body, caller.uuid_namespace)
-        fields = split_fields(edited) if edited else fields
-    request = Request(path, fields, caller.scope, _model(fields), edited_body=edited)
+    if not caller.may_set_processor:
+        _refuse_processor_fields(fields)
+    request = Request(path, fields, caller.scope, _model(fields))
+    if caller.edits or caller.uuid_namespace is not None:
+        request.edited_body, request.draft = edit_body(
+            path, body, request.model, caller.uuid_namespace, caller.edits or Edits()
+        )
+        if request.edited_body:
+            request.fields = fields = split_fields(request.edited_body)
     if api := APIS.get(path):
         request.key = _digest(path, fields, caller.scope)
-        request.streamed = value_of(fields, "stream") is True
-        request.parallel = steers or value_of(fields, "n") not in (None, 1)
-        if "use_beam_search" in fields and value_of(fields, "use_beam_search"):
-            request.parallel = True
-        request.priority = _integer(fields, "priority") or 0
-        for name in _OUTPUT_LIMITS:
-            if name in fields and (limit := _integer(fields, name)) and limit > 0:
-                request.max_output_tokens = limit
-                break
+        request.parallel = steers
+        _read_options(request, fields)
         if api is COMPLETIONS:
             request.own_layout = _own_layout(fields)
-        elif api is RESPONSES and isinstance(
-            earlier := value_of(fields, "previous_response_id"), str
-        ):
-            request.previous_response_id = earlier
+        elif api is RESPONSES:
+            earlier = value_of(fields, "previous_response_id")
+            request.previous_response_id = earlier if isinstance(earlier, str) else None
     return request
+
+
+def _read_options(request: Request, fields: Fields) -> None:
+    for name in _OPTIONS.intersection(fields):
+        value = value_of(fields, name)
+        if name == "stream":
+            request.streamed = value is True
+        elif name == "n":
+            request.parallel |= value not in (None, 1)
+        elif name == "use_beam_search":
+            request.parallel |= bool(value)
+        elif type(value) is not int or abs(value) >= 2**31:
+            continue
+        elif name == "priority":
+            request.priority = value
+        elif value > 0:
+            request.max_output_tokens = min(value, request.max_output_tokens or value)
+
+
+def _refuse_processor_fields(fields: Fields) -> None:
+    for name in ("mm_processor_kwargs", "media_io_kwargs"):
+        if is_set(fields, name) and value_of(fields, name) != {}:
+            raise ApiError(400, "refused_field", f"This router does not accept `{name}`.", name)
 
 
 def _model(fields: Fields) -> str | None:
@@ -118,11 +140,6 @@ def _model(fields: Fields) -> str | None:
     if model is not None and not isinstance(model, str):
         raise ApiError(400, "bad_field", "`model` must be a string.", "model")
     return model or None
-
-
-def _integer(fields: Fields, name: str) -> int | None:
-    value = value_of(fields, name)
-    return value if type(value) is int and abs(value) < 2**31 else None
 
 
 def _digest(path: str, fields: Fields, scope: int) -> int:
@@ -161,24 +178,3 @@ def _own_layout(fields: Fields) -> Layout | None:
         return None
     salt = value_of(fields, "cache_salt")
     return Layout(tokens, salt=salt if isinstance(salt, str) else None) if tokens else None
-
-
-def _with_own_uuids(body: bytes, namespace: str) -> bytes | None:
-    """vLLM serves a media `uuid` from caches that all users share. None if there is none."""
-    # The key may also be spelled with escapes, or in UTF-16.
-    if not any(sign in body for sign in (b'"uuid"', b"\\u006", b"\\u007", b"\0")):
-        return None
-    document = load_leniently(body)
-    parts: list[dict[str, Any]] = []
-    waiting = [value for name, value in document.items() if name != "tools"]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, list):
-            waiting += value
-        elif isinstance(value, dict):
-            if value.get("uuid") is not None:
-                parts.append(value)
-            waiting += [value[key] for key in PART_LIST_KEYS if key in value]
-    for part in parts:
-        part["uuid"] = hashlib.sha256(json.dumps([namespace, part["uuid"]]).encode()).hexdigest()
-    return json.dumps(document, separators=(",", ":")).encode() if parts else None

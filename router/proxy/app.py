@@ -1,7 +1,6 @@
 """The main port's routes. Whatever is not named here cannot reach an engine."""
 
 import re
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,16 +8,14 @@ from aiohttp import web
 
 from router.protocol.apis import APIS, FORM_PASS_THROUGH, JSON_PASS_THROUGH
 from router.protocol.errors import ApiError
-from router.protocol.request import Request
 from router.proxy.body import Body
-from router.proxy.call import Call
-from router.proxy.callers import Tenant
 from router.proxy.exchange import Exchange
 from router.proxy.explain import explain
+from router.proxy.gallery import PIXEL_ROUTE
+from router.proxy.intake import receive
 from router.proxy.models import list_models
 from router.proxy.owners import RESPONSE_ID
 from router.proxy.parts import Parts
-from router.render.job import Job
 
 _WITH_BODY = frozenset({*APIS, *JSON_PASS_THROUGH, *FORM_PASS_THROUGH})
 _STORED_RESPONSE = re.compile(rf"/v1/responses/({RESPONSE_ID})(/cancel)?").fullmatch
@@ -49,12 +46,15 @@ class App:
             parts.callers.admit(client)
             headers = parts.callers.onward_headers(client)
             return web.json_response(await list_models(parts.fleet, parts.session, headers))
+        if parts.gallery and path.startswith(PIXEL_ROUTE):
+            _expect(client, "GET")
+            return parts.gallery.pixels(path.removeprefix(PIXEL_ROUTE))
         raise ApiError(404, "no_route", f"This router does not serve {path[:200]}.")
 
     def _readiness(self) -> web.Response:
         if self._is_draining():
             return web.Response(status=503, text="draining\n")
-        if not self._parts.fleet.any_model.targets:
+        if not self._parts.roster.lineup(None).route.targets:
             return web.Response(status=503, text="no backend is available\n")
         return web.Response()
 
@@ -63,42 +63,28 @@ class App:
     ) -> web.StreamResponse:
         parts = self._parts
         tenant = parts.callers.admit(client)
-        body = Body(parts.settings.limits, parts.stats)
+        body, call = Body(parts.settings.limits, parts.stats), None
         parts.stats.open_requests += 1
         try:
-            call = await self._receive(client, path, tenant, body)
+            call = await receive(parts, client, path, tenant, body, has_body=not response_id)
             owner = None
             if response_id := response_id or call.request.previous_response_id:
                 owner = await parts.owners.find(tenant.caller.scope, response_id, call.headers)
             return await Exchange(parts, call, owner).run()
         finally:
             parts.stats.open_requests -= 1
-            body.release()
+            call.let_go_of_body() if call else body.release()
 
     async def explain(self, client: web.BaseRequest, path: str) -> dict[str, Any]:
         """For the admin port, which asks for no key."""
         parts = self._parts
-        body = Body(parts.settings.limits, parts.stats)
+        body, call = Body(parts.settings.limits, parts.stats), None
         try:
-            return await explain(
-                parts, await self._receive(client, path, parts.callers.for_admin(client), body)
-            )
+            tenant = parts.callers.for_admin(client)
+            call = await receive(parts, client, path, tenant, body, has_body=True)
+            return await explain(parts, call)
         finally:
-            body.release()
-
-    async def _receive(
-        self, client: web.BaseRequest, path: str, tenant: Tenant, body: Body
-    ) -> Call:
-        parts = self._parts
-        await body.receive(client)
-        received_at = time.monotonic()
-        if path in _WITH_BODY:
-            request = await parts.reader.read(path, body, tenant.caller)
-        else:
-            request = Request(path, {}, tenant.caller.scope, None)
-        api, headers = APIS.get(path), parts.callers.onward_headers(client)
-        job = Job(api, request, body.pieces, headers) if api else None
-        return Call(client, tenant, body, request, headers, job, api, received_at)
+            call.let_go_of_body() if call else body.release()
 
 
 def _expect(client: web.BaseRequest, method: str) -> None:

@@ -1,124 +1,215 @@
 """The way of a request: find its layout, choose, deliver, and choose again if the backend fails."""
 
 import time
+from collections.abc import Hashable
 
 from aiohttp import web
 
 from router.fleet.backend import Backend
-from router.fleet.fleet import Route
 from router.fleet.identity import Group
+from router.policy.target import Target
 from router.protocol.errors import ApiError
 from router.protocol.layout import Prompt
+from router.proxy import candidates
 from router.proxy.call import Call
-from router.proxy.delivery import BackendFaultError, Delivery
+from router.proxy.delivery import Delivery
+from router.proxy.faults import BackendFaultError, Faults
+from router.proxy.leg import Leg
 from router.proxy.parts import Parts
+from router.proxy.roster import Lineup
+from router.proxy.stages import Handover, Stages
 from router.render.planner import Finding
 
-# A request may itself be what kills an engine, so it reaches only this many.
-MAX_ENGINES_REACHED = 3
 # What a body without a layout weighs: most large ones are audio or images, not tokens.
 _BYTES_PER_TOKEN, _MAX_GUESSED_TOKENS = 4, 8192
 _OVERLOADED_OR_GONE = (502, 503, 504)
+# How vLLM fails once when its frontend takes an item for sent that its core never got.
+_CACHE_DRIFT = b"Internal server error"
+_DRIFTED = "its media caches disagreed"
+
+Prompts = dict[Hashable, Prompt]
 
 
 class Exchange:
-    def __init__(self, parts: Parts, call: Call, owner: Backend | None) -> None:
+    __slots__ = ("_call", "_faults", "_findings", "_owner", "_parts")
+
+    def __init__(self, parts: Parts, call: Call, owner: Backend | None = None) -> None:
         """Only the `owner`, if there is one, can answer."""
         self._parts = parts
         self._call = call
         self._owner = owner
-        self._faults: list[tuple[Backend, BackendFaultError]] = []
+        self._faults = Faults()
+        self._findings: dict[Group, Finding] = {}
 
     async def run(self) -> web.StreamResponse:
         """Raises ApiError."""
-        parts, call = self._parts, self._call
-        findings: dict[Group, Finding] = {}
-        route = await self._route()
+        parts, call, faults = self._parts, self._call, self._faults
+        model = call.request.model
+        lineup = parts.roster.lineup(model)
+        if not lineup.route.targets:
+            lineup = await self.find_lineup()
         if call.job and not call.request.previous_response_id:
-            findings = await parts.planner.find(call.job, route)
-        now = time.monotonic()
-        parts.stats.delay_s.observe(now - call.received_at)
+            call.job.needs_layout = lineup.settings.prefix_lm
+            self._findings = await parts.planner.find(call.job, lineup.route)
+        parts.stats.delay_s.observe(time.monotonic() - call.received_at)
         while True:
-            route = await self._route()  # the fleet may have changed during any wait
-            for group in route.groups.keys() - findings.keys():
-                tokens = min(call.body.size // _BYTES_PER_TOKEN + 1, _MAX_GUESSED_TOKENS)
-                findings[group] = Finding(Prompt.unknown(tokens), "failed")
-            targets = route.targets
-            if self._faults or self._owner:
-                targets = [
-                    target for target in targets if self._may_use(route.places[target][0], route)
-                ]
-            prompts = {group: findings[group].prompt for group in route.groups}
-            booking = await parts.binder.bind(call.demand(targets, prompts), time.monotonic())
-            if booking is None:
+            lineup = parts.roster.lineup(model)  # the fleet may have changed during any wait
+            if not lineup.route.targets and (not faults or faults[-1].reason == "model_gone"):
+                lineup = await self.find_lineup()
+            prompts = self._prompts(lineup)
+            is_staged = lineup.has_roles and call.tailor and self._may_stage()
+            stages = Stages(parts, call, lineup, prompts) if is_staged else None
+            leg = await self._book(self.first_choices(lineup, prompts), prompts, lineup)
+            if leg is None:
                 continue
-            backend, rank = route.places[booking.target]
-            group = next(key for key, part in route.groups.items() if backend in part.backends)
-            delivery = Delivery(parts, call, booking, backend, rank, findings[group])
             try:
-                reply = await delivery.run(route.groups[group], self._vet)
+                if stages:
+                    leg = await self._run_stages(stages, leg, lineup, prompts)
+                delivery = Delivery(parts, call, leg, stages.handover if stages else None)
+                reply = await delivery.run(self._vet)
             except BackendFaultError as fault:
-                self._faults.append((backend, fault))
-                parts.stats.retries[fault.reason] += self._can_go_on()
+                faults.append(fault)
                 continue
-            if delivery.status == 200:
-                self._blame(backend)
+            if faults and delivery.served:
+                faults.blame(leg.place.backend)
             return reply
 
-    async def _route(self) -> Route:
-        fleet, model = self._parts.fleet, self._call.request.model
-        route = fleet.route(model)
-        if not route.targets and (not self._faults or self._faults[-1][1].reason == "model_gone"):
-            route = await fleet.find_route(model)
-        if (self._faults or self._owner) and not self._can_go_on():
-            if not self._faults:
-                message = "The backend that holds this response is not available."
-                raise ApiError(503, "no_backend", message)
-            problem = self._faults[-1][1].problem
-            if all(fault.reason == "unreachable" for _, fault in self._faults):
-                raise ApiError(
-                    503, "no_backend", f"No backend is available; of the last, {problem}."
-                )
-            raise ApiError(502, "backend_failed", f"The backend failed: {problem}.")
-        return route
+    async def find_lineup(self) -> Lineup:
+        """Raises ApiError if no backend can answer."""
+        model = self._call.request.model
+        await self._parts.fleet.find_route(model)
+        lineup = self._parts.roster.lineup(model)
+        if not lineup.route.targets:
+            raise ApiError(503, "no_backend", "No backend that generates is available.")
+        return lineup
 
-    def _can_go_on(self) -> bool:
-        reached = sum(fault.reason != "unreachable" for _, fault in self._faults)
-        route = self._parts.fleet.route(self._call.request.model)
-        return reached < MAX_ENGINES_REACHED and any(
-            self._may_use(backend, route) for backend, _ in route.places.values()
-        )
+    def _prompts(self, lineup: Lineup) -> Prompts:
+        prompts: Prompts = {}
+        for group in lineup.route.groups:
+            if group not in self._findings:
+                tokens = min(self._call.body.size // _BYTES_PER_TOKEN + 1, _MAX_GUESSED_TOKENS)
+                self._findings[group] = Finding(Prompt.unknown(tokens), "failed")
+            prompts[group] = self._findings[group].prompt
+        return prompts
 
-    def _may_use(self, backend: Backend, route: Route) -> bool:
-        if self._owner and backend is not self._owner:
-            return False
-        reasons = [fault.reason for failed, fault in self._faults if failed is backend]
-        if reasons != ["disconnected"]:
-            return not reasons
-        # It may only have closed an idle connection, so it gets a second try if no other is left.
-        tried = {failed for failed, _ in self._faults}
-        return bool(self._owner) or all(other in tried for other, _ in route.places.values())
+    def first_choices(self, lineup: Lineup, prompts: Prompts) -> list[Target]:
+        """Where the request may start. Raises ApiError if that is nowhere."""
+        targets = self._usable(lineup, prompts, self._faults)
+        if not targets:
+            gone = "The backend that holds this response is not available."
+            raise self._faults.as_error() if self._faults else ApiError(503, "no_backend", gone)
+        if self._faults:
+            self._parts.stats.retries[self._faults[-1].reason] += 1
+        if not lineup.has_roles or self._owner:
+            return targets
+        if self._may_hand_over():
+            index = self._parts.index
+            return candidates.for_first_stage(targets, lineup, prompts, index, time.monotonic())
+        return candidates.for_whole_job(targets, lineup)
 
-    async def _vet(self, backend: Backend, status: int) -> None:
-        """Lets the engine's own error through, unless another backend may do better."""
+    def _usable(self, lineup: Lineup, prompts: Prompts, faults: Faults) -> list[Target]:
+        targets, request = lineup.route.targets, self._call.request
+        if self._owner:
+            targets = [one for one in targets if lineup.places[one].backend is self._owner]
+        if lineup.settings.prefix_lm and targets and self._call.api and request.outline().media_at:
+            largest = self._parts.roster.largest_budget(request.model)
+            targets = candidates.fitting(targets, lineup, prompts, largest)
+        return faults.allowed(targets, lineup) if faults else targets
+
+    async def _book(self, targets: list[Target], prompts: Prompts, lineup: Lineup) -> Leg | None:
+        """None if they all went away while the request was held."""
+        parts, call = self._parts, self._call
+        booking = await parts.binder.bind(call.demand(targets, prompts), time.monotonic())
+        if booking is None:
+            return None
+        place = lineup.places[booking.target]
+        finding = self._findings[place.group]
+        leg = Leg(parts, call, booking, place, finding)
+        leg.render_behind(lineup, finding)
+        return leg
+
+    def _may_stage(self) -> bool:
+        """After a failure the request takes the plainest way that is left."""
+        return not self._owner and all(fault.reason == "media_cache" for fault in self._faults)
+
+    def _may_hand_over(self) -> bool:
         request = self._call.request
+        can = bool(request.draft and request.draft.can_hand_over) and not request.parallel
+        return can and self._may_stage()
+
+    async def _run_stages(
+        self, stages: Stages, first: Leg, lineup: Lineup, prompts: Prompts
+    ) -> Leg:
+        """Returns the leg that answers. Closes `first`, unless that is the one."""
+        place = first.place
+        try:
+            if "encode" in lineup.by_role and place.role != "decode":
+                await stages.encode(first.booking, place)
+            decoders = candidates.with_role(
+                self._usable(lineup, prompts, self._faults), lineup, "decode"
+            )
+            decoders = [target for target in decoders if target.group == place.group]
+            if place.role != "prefill" or not decoders or not self._may_hand_over():
+                if place.role == "decode" and "prefill" in lineup.by_role:
+                    self._parts.stats.stages["prefill", "skipped"] += 1
+                return first
+            handed_on, usage = await stages.prefill(place)
+        except BaseException:
+            first.close("aborted")
+            raise
+        first.may_repair = False
+        if handed_on:
+            first.note_computed()
+        first.close("ok" if handed_on else "backend_error", handed_on, usage)
+        # By load alone: the decoder computes nothing of the prompt.
+        by_load: Prompts = {place.group: Prompt.unknown(1)}
+        decoders = [target for target in decoders if target.available]
+        last = await self._book(decoders, by_load, lineup) if handed_on and decoders else None
+        if last is None:
+            raise BackendFaultError(place.backend, "stage", "a stage failed")
+        last.is_checked = False
+        stages.handover.predicted_tokens = first.booking.forecast.hit.tokens
+        last.basis = first.basis
+        if (prompt := prompts[place.group]).exact:
+            last.booking.forecast.learn(prompt.layout, time.monotonic())
+        return last
+
+    async def _vet(self, leg: Leg, handover: Handover | None, status: int, reply: bytes) -> None:
+        """Lets the engine's own error through, unless another try may do better."""
+        call, backend = self._call, leg.place.backend
+        request = call.request
+        if call.tailor and call.tailor.note_refusal(backend.url, reply):
+            raise BackendFaultError(backend, "media_cache", "it had lost an image")
+        if handover and (handover.changes or handover.grids):
+            if b"--enable-mm-embeds" in reply:
+                backend.notices.warn("role", "is no ec_consumer: see --ec-transfer-config.")
+            raise BackendFaultError(backend, "stage", "a stage failed")
+        if b"trust-request-mm-kwargs" in reply and self._has_processor_defaults():
+            backend.notices.warn(
+                "trust",
+                "refuses the mm_processor_kwargs of this router's settings. "
+                "Start it, and the renderers, with --trust-request-mm-kwargs.",
+            )
+        if (
+            _CACHE_DRIFT in reply
+            and request.outline().media_at
+            and not self._faults.has("media_cache", _DRIFTED)
+        ):
+            raise BackendFaultError(backend, "media_cache", _DRIFTED)
         if status == 404 and request.model and backend.identity.cards and not self._owner:
             await self._parts.fleet.refresh()
             if request.model not in backend.identity.cards:
-                raise BackendFaultError("model_gone", "it no longer serves the model")
+                raise BackendFaultError(backend, "model_gone", "it no longer serves the model")
         # vLLM also answers 500 when the server of a client's media URL fails.
         if status in _OVERLOADED_OR_GONE or (
             status == 500 and not request.outline().has_remote_media
         ):
-            fault = BackendFaultError("status", f"it answered {status}")
-            self._faults.append((backend, fault))
-            can_go_on = self._can_go_on()
-            self._faults.pop()
-            if can_go_on:
+            fault = BackendFaultError(backend, "status", f"it answered {status}")
+            lineup = self._parts.roster.lineup(request.model)
+            if self._usable(lineup, self._prompts(lineup), Faults([*self._faults, fault])):
                 raise fault
 
-    def _blame(self, succeeded: Backend) -> None:
-        """Only another's success shows that a failure was not the request's own doing."""
-        for backend, fault in self._faults:
-            if backend is not succeeded and fault.reason in ("status", "disconnected"):
-                backend.note_failure()
+    def _has_processor_defaults(self) -> bool:
+        return bool(
+            self._parts.roster.lineup(self._call.request.model).settings.mm_processor_kwargs
+        )

@@ -10,27 +10,32 @@ from router.policy.dispatcher import Offer
 from router.protocol.errors import ApiError
 from router.protocol.layout import Layout, Prompt
 from router.proxy.call import Call
+from router.proxy.exchange import Exchange, Prompts
 from router.proxy.parts import Parts
 
 
 async def explain(parts: Parts, call: Call) -> dict[str, Any]:
     """Raises ApiError."""
     assert call.job
-    model = call.request.model
-    groups = (await parts.fleet.find_route(model)).groups
+    exchange = Exchange(parts, call)
+    groups = (await exchange.find_lineup()).route.groups
     renders = (parts.planner.render_now(call.job, *group) for group in groups.items())
     results: dict[Group, Layout | str] = dict(
         zip(groups, await asyncio.gather(*renders), strict=True)
     )
     if "rejected" in results.values():
         raise ApiError(400, "bad_field", "The renderer rejects this request, or its API key.")
-    route = await parts.fleet.find_route(model)
+    lineup = await exchange.find_lineup()
+    route = lineup.route
     guess = Prompt.unknown(call.request.outline().text_bytes // 4 + 1)
-    prompts = {
+    prompts: Prompts = {
         group: Prompt.whole(result) if isinstance(result := results.get(group), Layout) else guess
         for group in route.groups
     }
-    chosen, offers = parts.dispatcher.explain(call.demand(route.targets, prompts), time.monotonic())
+    now = time.monotonic()
+    _, offers = parts.dispatcher.explain(call.demand(route.targets, prompts), now)
+    choices = exchange.first_choices(lineup, prompts)
+    chosen, _ = parts.dispatcher.explain(call.demand(choices, prompts), now)
     best = next(offer for offer in offers if offer.target is chosen)
     failures = [result for result in results.values() if isinstance(result, str)]
     return {

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Callable
 
-import aiohttp
 from aiohttp import web
 
 from router.fleet.client import NETWORK_ERRORS
 from router.protocol.usage import UsageScanner
 from router.proxy.callers import end_to_end
+from router.proxy.listener import break_off
+from router.proxy.upstream import Reply
 
 # Until the client has been sent something, a failed backend can be replaced unseen. So the
 # reply's headers wait for its first piece, but not so long that a client would miss them.
@@ -16,23 +17,23 @@ HOLD_HEADERS_S = 1.0
 
 
 class Relay:
-    __slots__ = ("_content", "_first", "_upstream", "outcome", "scanner")
+    __slots__ = ("_content", "_upstream", "first", "outcome", "scanner")
 
-    def __init__(self, upstream: aiohttp.ClientResponse) -> None:
+    def __init__(self, upstream: Reply) -> None:
         self.scanner = UsageScanner()
         self.outcome = "aborted"  # until it is "whole" or "cut"
         self._upstream = upstream
         self._content = upstream.content
-        self._first = b""
+        self.first = b""
 
     async def begin(self) -> None:
         """Raises one of NETWORK_ERRORS, with nothing sent to the client yet."""
-        self._first = self._content.read_nowait()
-        if not self._first and not self._content.at_eof():
+        self.first = self._content.read_nowait()
+        if not self.first and not self._content.at_eof():
             hold = asyncio.timeout(HOLD_HEADERS_S)
             try:
                 async with hold:
-                    self._first = await self._content.readany()
+                    self.first = await self._content.readany()
             except TimeoutError:
                 if not hold.expired():
                     raise
@@ -41,7 +42,7 @@ class Relay:
         self, client: web.BaseRequest, added: dict[str, str], watch: Callable[[bytes], bool]
     ) -> web.StreamResponse:
         """`watch` sees each piece, once it has been sent on, until it returns False."""
-        upstream, content, piece = self._upstream, self._content, self._first
+        upstream, content, piece = self._upstream, self._content, self.first
         headers = end_to_end(upstream.headers)
         headers.update(added)
         if content.at_eof():
@@ -61,8 +62,7 @@ class Relay:
                 piece = await read()
             except NETWORK_ERRORS:
                 self.outcome = "cut"
-                if client.transport:
-                    client.transport.close()  # with no last chunk, so that clients raise
+                break_off(client)
                 return reply
             if not piece:
                 self.outcome = "whole"

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import ssl
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-
-import aiohttp
+from pathlib import Path
 
 from router.admin.app import Admin
 from router.admin.metrics import RouterMetrics
@@ -16,16 +16,21 @@ from router.admin.state import fleet_state
 from router.admin.stats import Stats
 from router.cache.index import CacheIndex
 from router.fleet.backend import Intervals
-from router.fleet.client import CONNECT_TIMEOUT_S, bearer, open_session
+from router.fleet.client import bearer, open_session
 from router.fleet.fleet import Fleet
+from router.fleet.notices import Notices
+from router.media.store import MediaStore
 from router.policy.dispatcher import Dispatcher
 from router.proxy.app import App
 from router.proxy.binder import Binder
 from router.proxy.callers import Callers
+from router.proxy.gallery import Gallery, Recent
 from router.proxy.listener import Listener, ListenError
 from router.proxy.owners import Owners
 from router.proxy.parts import Parts
 from router.proxy.reader import Reader
+from router.proxy.roster import Roster
+from router.proxy.upstream import Upstream
 from router.render.planner import Planner
 from router.render.pool import RenderPool
 from router.settings import Settings, TlsSettings
@@ -46,58 +51,23 @@ async def running_router(
     settings: Settings, intervals: Intervals | None = None
 ) -> AsyncIterator[Router]:
     """Raises ListenError."""
-    intervals = intervals or Intervals()
     tls = _server_tls(settings.tls)
-    key = settings.backend_api_key
-    credentials = bearer(key.get_secret_value() if key else None)
-    stats, index = Stats(), CacheIndex()
-    dispatcher = Dispatcher(index, settings.policy)
-    binder = Binder(dispatcher, stats)
     async with contextlib.AsyncExitStack() as stack:
-        try:
-            session = await stack.enter_async_context(open_session(settings.tls.backend_ca_file))
-        except ssl.SSLError:
-            raise ListenError("tls.backend_ca_file holds no PEM certificate") from None
-        fleet = Fleet(session, credentials, index, binder.report, intervals)
-        pool = RenderPool(session, settings.render, credentials, intervals)
-        planner = Planner(
-            settings.render, pool, index, dispatcher.prefill_seconds, stats.note_render
-        )
-        reader = Reader()
-        for part in (fleet, pool, planner, reader):
-            stack.push_async_callback(part.close)
-        stack.callback(asyncio.create_task(_tidy(index, fleet)).cancel)
-        await fleet.keep(backend.url for backend in settings.backends)
+        parts, pool = await _start_parts(stack, settings, intervals or Intervals())
+        await parts.roster.keep(settings.backends)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(FIRST_PROBES_S):
-                for probed in (
-                    *(backend.probed for backend in fleet.backends.values()),
-                    *pool.probed,
-                ):
+                backends = parts.fleet.backends.values()
+                for probed in (*(backend.probed for backend in backends), *pool.probed):
                     await probed.wait()
 
-        limits = settings.limits
-        timeout = aiohttp.ClientTimeout(
-            sock_connect=CONNECT_TIMEOUT_S, sock_read=limits.backend_silence_s
-        )
-        parts = Parts(
-            settings,
-            session,
-            timeout,
-            stats,
-            Callers(settings),
-            reader,
-            fleet,
-            planner,
-            dispatcher,
-            binder,
-            Owners(fleet, session),
-        )
+        stats, header_s = parts.stats, settings.limits.header_s
         app = App(parts, lambda: main.draining)
-        main: Listener = Listener(app.handle, limits.header_s, stats.refusals)
-        metrics = RouterMetrics(stats, fleet, planner, dispatcher)
-        pages = Admin(metrics, lambda: fleet_state(fleet, pool), app.explain)
-        admin = Listener(pages.handle, limits.header_s, Counter())
+        main: Listener = Listener(app.handle, header_s, stats.refusals)
+        store = parts.gallery.store if parts.gallery else None
+        metrics = RouterMetrics(stats, parts.fleet, parts.planner, parts.dispatcher, store)
+        pages = Admin(metrics, lambda: fleet_state(parts.fleet, pool), app.explain)
+        admin = Listener(pages.handle, header_s, Counter())
         for listener, host, port, flag, its_tls in (
             (admin, settings.admin_host, settings.admin_port, "--admin-port", None),
             (main, settings.host, settings.port, "--port", tls),
@@ -109,13 +79,72 @@ async def running_router(
         yield Router(parts, main, admin)
 
 
-async def _tidy(index: CacheIndex, fleet: Fleet) -> None:
+async def _start_parts(
+    stack: contextlib.AsyncExitStack, settings: Settings, intervals: Intervals
+) -> tuple[Parts, RenderPool]:
+    key, limits = settings.backend_api_key, settings.limits
+    credentials = bearer(key.get_secret_value() if key else None)
+    stats, index = Stats(), CacheIndex()
+    dispatcher = Dispatcher(index, settings.policy)
+    binder = Binder(dispatcher, stats)
+    trust = client_tls(settings.tls)
+    session = await stack.enter_async_context(open_session(trust))
+    upstream = Upstream(trust, limits.backend_silence_s)
+    stack.callback(upstream.close_idle, 0)
+    gallery = None
+    if settings.frontend_decoding:
+        store = MediaStore(settings.allow_media_hosts, limits.media_store_bytes)
+        stack.push_async_callback(store.close)
+        gallery = Gallery(store, settings.media_url, stats.images_sent)
+    fleet = Fleet(session, credentials, index, binder.report, intervals)
+    roster = Roster(fleet, settings)
+    pool = RenderPool(session, settings.render, credentials, intervals)
+    planner = Planner(settings.render, pool, index, dispatcher.prefill_seconds, stats.note_render)
+    reader = Reader()
+    for part in (fleet, roster, pool, planner, reader):
+        stack.push_async_callback(part.close)
+    parts = Parts(
+        settings=settings,
+        stats=stats,
+        notices=Notices("The router"),
+        session=session,
+        upstream=upstream,
+        callers=Callers(settings),
+        reader=reader,
+        gallery=gallery,
+        fleet=fleet,
+        roster=roster,
+        planner=planner,
+        index=index,
+        dispatcher=dispatcher,
+        binder=binder,
+        owners=Owners(fleet, session),
+        encoded=Recent(),
+    )
+    stack.callback(asyncio.create_task(_tidy(parts)).cancel)
+    return parts, pool
+
+
+async def _tidy(parts: Parts) -> None:
     while True:
         await asyncio.sleep(1.0)
         now = time.monotonic()
-        index.expire(now)
-        for _, rank in fleet.ranks():
+        parts.upstream.close_idle()
+        parts.index.expire(now)
+        for _, rank in parts.fleet.ranks():
             rank.target.cache.expire(now)
+
+
+def client_tls(settings: TlsSettings) -> ssl.SSLContext:
+    try:
+        return _trusting(settings.backend_ca_file)
+    except ssl.SSLError:
+        raise ListenError("tls.backend_ca_file holds no PEM certificate") from None
+
+
+@functools.cache
+def _trusting(ca_file: Path | None) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file)
 
 
 def _server_tls(settings: TlsSettings) -> ssl.SSLContext | None:

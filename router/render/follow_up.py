@@ -6,6 +6,7 @@ import time
 from router.fleet.backend import Backend
 from router.fleet.fleet import GroupRoute
 from router.policy.booking import Booking
+from router.protocol.layout import Layout
 from router.render.job import Job
 from router.render.planner import Finding, Planner
 
@@ -57,6 +58,12 @@ class FollowUp:
             )
         if finding.flight and not self._following:
             self._following = True
-            forecast = self._booking.forecast
             finding.flight.sent_to.append(target)
-            finding.flight.follow(lambda layout: forecast.learn(layout, time.monotonic()))
+            finding.flight.follow(self._learn)
+
+    def _learn(self, layout: Layout) -> None:
+        forecast = self._booking.forecast
+        forecast.learn(layout, time.monotonic())
+        for item in layout.media:
+            if item.offset + item.length > forecast.prompt.known_tokens:
+                self._booking.target.encoder.store(item.identifier, item.length)

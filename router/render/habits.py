@@ -65,7 +65,7 @@ class Habits:
             recurred = min(1.0, shared_tokens(overlap.layout, layout) / overlap.tokens)
             self.trust += _RATE * (recurred - self.trust)
 
-    def learn_gain(self, found_tokens: int, unknown_tokens: int) -> None:
+    def learn_gain(self, found_tokens: float, unknown_tokens: int) -> None:
         share = min(1.0, found_tokens / max(1, unknown_tokens))
         self.gain += (_GAIN_RISE if share > self.gain else _GAIN_FALL) * (share - self.gain)
 

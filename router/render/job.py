@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from multidict import CIMultiDict
 
@@ -13,16 +14,26 @@ from router.protocol.request import Request
 _NO_TENSORS = b',"return_mm_kwargs":false,"mm_payload":"none"}'
 
 
-@dataclass(frozen=True, slots=True)
+class Tailor(Protocol):
+    """Makes the body for each server, leaving out the images that it has been sent before."""
+
+    async def body(self, server: str) -> list[bytes]: ...
+    def note_delivered(self, server: str) -> None: ...
+    def note_refusal(self, server: str, reply: bytes) -> bool: ...
+
+
+@dataclass(slots=True)
 class Job:
     api: Api
     request: Request
     body: Sequence[bytes]
     headers: CIMultiDict[str]  # as the engine gets them
+    tailor: Tailor | None = None
+    needs_layout: bool = False  # to know where its media fits
 
-    def render_body(self, model: str | None) -> list[bytes]:
+    async def render_body(self, server: str, model: str | None) -> list[bytes]:
         """The client's own bytes, with our fields last: of two equal keys vLLM takes the later."""
-        pieces = list(self.body)
+        pieces = await self.tailor.body(server) if self.tailor else list(self.body)
         while len(pieces) > 1 and b"}" not in pieces[-1]:
             pieces.pop()
         renamed = b',"model":%s' % json.dumps(model).encode() if model else b""

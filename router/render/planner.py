@@ -10,6 +10,7 @@ A sample of the requests that need no render gets one anyway, as a check.
 """
 
 import asyncio
+import copy
 import math
 import time
 from collections import Counter, defaultdict
@@ -21,6 +22,7 @@ from router.fleet.fleet import GroupRoute, Route
 from router.fleet.identity import Group
 from router.policy.target import Target
 from router.protocol.layout import Layout, Prompt
+from router.protocol.outline import Outline
 from router.render.flight import Flight
 from router.render.habits import Habits
 from router.render.job import Job
@@ -37,6 +39,8 @@ MIN_TRUST = 0.5
 MIN_DEADLINE_S, UNMEASURED_DEADLINE_S = 0.5, 2.0
 # A request that adds less than this share to a known one can leave its render to a later turn.
 MIN_NEW_SHARE = 1 / 16
+# What an item in an encoder's cache saves, as a share of computing its tokens.
+ENCODER_SHARE = 0.5
 
 
 @dataclass(slots=True)
@@ -74,6 +78,7 @@ class Planner:
         self._on_render = on_render
         self._habits: defaultdict[Group, Habits] = defaultdict(Habits)
         self._flights: dict[Hashable, Flight] = {}
+        self._endings: defaultdict[Group, dict[int, Flight]] = defaultdict(dict)  # by last mark
         self._unsampled = 0
         self._sampled_at = -math.inf
 
@@ -107,28 +112,43 @@ class Planner:
             if prompt := self.memo.get(group, request.key, now):
                 sampled = self._is_sampled(now)
                 return Finding(prompt, "memo", wants_render=sampled, may_render=sampled)
-        outline, habits = request.outline(), self._habits[group]
-        overlap = self.memo.overlap(group, outline)
-        guess = habits.guess(outline, overlap)
-        extends = overlap and (overlap.is_whole or 2 * overlap.tokens >= guess.total_tokens)
-        finding = Finding(guess, "extension" if extends else "skipped", overlap)
+        outline = request.outline()
+        finding = self._estimate(group, outline)
+        if finding.source == "skipped" and has_choice and (earlier := self._extended(group, job)):
+            await earlier.wait(self._deadline_s(group, outline))
+            finding = self._estimate(group, outline)
         if outline.has_remote_media and not self._settings.media_urls:
             return finding
         finding.may_render = True
-        if self._always:
+        if self._always or (job.needs_layout and outline.media_at):
             return await self._wait(job, group, part, finding, None)
         deadline_s = self._weigh(job, group, part, finding, has_choice)
         return await self._wait(job, group, part, finding, deadline_s) if deadline_s else finding
+
+    def _estimate(self, group: Group, outline: Outline) -> Finding:
+        overlap = self.memo.overlap(group, outline)
+        guess = self._habits[group].guess(outline, overlap)
+        extends = overlap and (overlap.is_whole or 2 * overlap.tokens >= guess.total_tokens)
+        return Finding(guess, "extension" if extends else "skipped", overlap)
+
+    def _extended(self, group: Group, job: Job) -> Flight | None:
+        """The render, still in progress, of a request that this one continues."""
+        endings = self._endings[group]
+        if not endings or (group, job.request.key) in self._flights:
+            return None
+        return next((endings[end] for end in endings.keys() & job.request.outline().digests), None)
+
+    def _deadline_s(self, group: Group, outline: Outline) -> float:
+        habits = self._habits[group]
+        least_s = MIN_DEADLINE_S if habits.is_measured(outline) else UNMEASURED_DEADLINE_S
+        return max(4 * habits.render_seconds(outline), least_s)
 
     def _weigh(
         self, job: Job, group: Group, part: GroupRoute, finding: Finding, has_choice: bool
     ) -> float | None:
         """How long to wait for a render, if at all."""
         outline, habits, guess = job.request.outline(), self._habits[group], finding.prompt
-        cost_s = habits.render_seconds(outline)
-        deadline_s = max(4 * cost_s, MIN_DEADLINE_S)
-        if not habits.is_measured(outline):
-            deadline_s = max(deadline_s, UNMEASURED_DEADLINE_S)
+        cost_s, deadline_s = habits.render_seconds(outline), self._deadline_s(group, outline)
         if self._is_sampled(time.monotonic()):
             finding.wants_render = True
             if cost_s < SAMPLE_WAIT_S and not outline.media_at:
@@ -209,33 +229,57 @@ class Planner:
             self._settings.timeout_s,
             lambda failed: self._pool.reserve(job, group, part, urgency, failed),
         )
-        guess, overlap = finding.prompt, finding.overlap
+        endings, ending = self._endings[group], outline.digests[-1] if outline.digests else 0
+        if not self._always:
+            endings[ending] = flight
+        before = copy.copy(finding)
 
         def land(result: Layout | str | None) -> None:
             if self._flights.get(name) is flight:
                 del self._flights[name]
-            if not isinstance(result, Layout):
-                return
-            self._on_render(bool(outline.media_at), flight.attempt.seconds)
-            habits, now = self._habits[group], time.monotonic()
-            habits.learn_cost(outline, flight.attempt.seconds)
-            habits.learn_shape(outline, overlap, result)
-            if not self._always:
-                lasts_s = self._settings.media_url_ttl_s if outline.has_remote_media else math.inf
-                self.memo.put(group, key, outline, result, now + lasts_s)
-            if weighed and not self._always:
-                others = [target for target in part.targets if target not in flight.sent_to]
-                self._learn_gain(habits, guess, Prompt.whole(result), others)
+            if endings.get(ending) is flight:
+                del endings[ending]
+            if isinstance(result, Layout):
+                self._learn(job, group, part, before, flight, result)
 
-        weighed = finding.source == "skipped" or self._habits[group].trust < MIN_TRUST
         flight.when_done(land)
         return flight
+
+    def _learn(
+        self,
+        job: Job,
+        group: Group,
+        part: GroupRoute,
+        before: Finding,
+        flight: Flight,
+        layout: Layout,
+    ) -> None:
+        outline, habits = job.request.outline(), self._habits[group]
+        self._on_render(bool(outline.media_at), flight.attempt.seconds)
+        habits.learn_cost(outline, flight.attempt.seconds)
+        habits.learn_shape(outline, before.overlap, layout)
+        if self._always:
+            return
+        lasts_s = self._settings.media_url_ttl_s if outline.has_remote_media else math.inf
+        self.memo.put(group, job.request.key, outline, layout, time.monotonic() + lasts_s)
+        if before.source == "skipped" or habits.trust < MIN_TRUST:
+            others = [target for target in part.targets if target not in flight.sent_to]
+            self._learn_gain(habits, before.prompt, Prompt.whole(layout), others)
 
     def _learn_gain(
         self, habits: Habits, guess: Prompt, whole: Prompt, targets: list[Target]
     ) -> None:
-        if caches := [target.cache for target in targets]:
-            now = time.monotonic()
-            known, found = (self._index.match(prompt, caches, now) for prompt in (guess, whole))
-            gained = max(full.tokens - part.tokens for part, full in zip(known, found, strict=True))
-            habits.learn_gain(max(0, gained), whole.total_tokens - guess.known_tokens)
+        if not targets:
+            return
+        caches, now = [target.cache for target in targets], time.monotonic()
+        known, found = (self._index.match(prompt, caches, now) for prompt in (guess, whole))
+        gained = 0.0
+        for target, part, full in zip(targets, known, found, strict=True):
+            encoded_tokens = sum(
+                item.length
+                for item in whole.layout.media
+                if item.offset >= max(full.tokens, guess.known_tokens)
+                and item.identifier in target.encoder
+            )
+            gained = max(gained, full.tokens - part.tokens + ENCODER_SHARE * encoded_tokens)
+        habits.learn_gain(gained, whole.total_tokens - guess.known_tokens)

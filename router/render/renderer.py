@@ -62,14 +62,15 @@ class Renderer:
 
     async def render(self, job: Job, model: str | None, adapter: str | None) -> Layout | str:
         """Returns the layout, or one of FAILURES. `model` replaces the request's."""
+        cache = f"{self.url}/render"  # an engine keeps what it renders apart from what it serves
         try:
             async with self._session.post(
                 self.url + job.api.render_path,
-                data=as_payload(job.render_body(model)),
+                data=as_payload(await job.render_body(cache, model)),
                 headers=job.render_headers(),
                 allow_redirects=False,
             ) as reply:
-                status, body = reply.status, await read_up_to(reply, MAX_REPLY_BYTES)
+                status, body = reply.status, await read_up_to(reply.content, MAX_REPLY_BYTES)
         except ReplyTooLargeError:
             self.notices.warn("size", "renders with tensors, which is too slow to use: upgrade it.")
             return "too_large"
@@ -79,7 +80,11 @@ class Renderer:
                 self.notices.warn("down", f"cannot render, {describe(error)}: restart it.")
             return "unreachable"
         if status != 200:
+            if job.tailor and job.tailor.note_refusal(cache, body):
+                return await self.render(job, model, adapter)
             return self._refusal(job, status, body)
+        if job.tailor:
+            job.tailor.note_delivered(cache)
         try:
             return parse_render_reply(body, adapter)
         except LayoutError:

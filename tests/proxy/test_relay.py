@@ -167,8 +167,7 @@ async def test_an_error_inside_a_stream_is_relayed_and_earns_no_credit(start_bac
 
 async def test_by_default_a_silent_engine_is_waited_for(start_backend, start_router):
     router = await start_router(await start_backend())
-    timeout = router.inside.parts.reply_timeout
-    assert (timeout.total, timeout.sock_read) == (None, None)
+    assert router.inside.parts.upstream.silence_s is None
 
 
 async def test_a_hung_backend_ends_at_the_deadline_and_holds_up_no_other(

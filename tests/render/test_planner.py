@@ -170,6 +170,18 @@ async def test_no_wait_where_the_gain_is_below_the_renders_cost(start_fleet, pre
     await eventually(lambda: router.metric("background_renders_total", outcome="done"), 1)
 
 
+async def test_a_turn_that_overtakes_the_last_ones_render_waits_for_that(start_fleet, prefill_cost):
+    router, renderer, _ = await start_fleet()
+    await router.post(chat("measure the cost"))
+    prefill_cost["token_s"] = 1e-12
+    gate = renderer.hold("render")
+    first = await router.post(chat(LONG))
+    second = asyncio.create_task(router.post(chat(LONG, "yes", "more")))
+    await eventually(lambda: router.metric("open_requests"), 1)
+    gate.set()
+    assert ((await second).backend, (await second).predicted) == (first.backend, 400)
+
+
 async def test_renders_behind_are_shed_first(start_fleet):
     router, renderer, _ = await start_fleet()
     await router.post(chat(LONG))

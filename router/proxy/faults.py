@@ -1,0 +1,54 @@
+"""What has gone wrong for one request, and where it may still go."""
+
+from router.fleet.backend import Backend
+from router.policy.target import Target
+from router.protocol.errors import ApiError
+from router.proxy.roster import Lineup
+
+# A request may itself be what kills an engine, so only this many get to fail on it.
+MAX_FAILURES = 3
+# The request has to be sent in another form, and the backend is not to blame.
+_MENDABLE = ("media_cache", "stage")
+
+
+class BackendFaultError(Exception):
+    """Raised before the client has been sent anything. `reason` is one of RETRY_REASONS."""
+
+    def __init__(self, backend: Backend, reason: str, problem: str) -> None:
+        super().__init__(reason, problem)
+        self.backend = backend
+        self.reason = reason
+        self.problem = problem
+
+
+class Faults(list[BackendFaultError]):
+    def allowed(self, targets: list[Target], lineup: Lineup) -> list[Target]:
+        failures: dict[Backend, list[str]] = {}
+        for fault in self:
+            if fault.reason not in _MENDABLE:
+                failures.setdefault(fault.backend, []).append(fault.reason)
+        reached = sum(
+            reason != "unreachable" for reasons in failures.values() for reason in reasons
+        )
+        if reached >= MAX_FAILURES:
+            return []
+        past = {target: failures.get(lineup.places[target].backend) for target in targets}
+        # One that broke off may only have closed an idle connection, so it is the last resort.
+        return [target for target in targets if not past[target]] or [
+            target for target in targets if past[target] == ["disconnected"]
+        ]
+
+    def has(self, reason: str, problem: str | None = None) -> bool:
+        return any(one.reason == reason and problem in (None, one.problem) for one in self)
+
+    def as_error(self) -> ApiError:
+        problem = self[-1].problem
+        if all(fault.reason == "unreachable" for fault in self):
+            return ApiError(503, "no_backend", f"No backend is available; of the last, {problem}.")
+        return ApiError(502, "backend_failed", f"The backend failed: {problem}.")
+
+    def blame(self, succeeded: Backend) -> None:
+        """Only another's success shows that a failure was not the request's own doing."""
+        for fault in self:
+            if fault.backend is not succeeded and fault.reason in ("status", "disconnected"):
+                fault.backend.note_failure()

@@ -1,0 +1,89 @@
+"""From a client's bytes to a `Call`."""
+
+import dataclasses
+import functools
+import time
+
+from aiohttp import web
+
+from router.protocol.apis import APIS, CHAT, MESSAGES
+from router.protocol.draft import spell
+from router.protocol.edit import Edits
+from router.protocol.request import Caller, Request
+from router.proxy.body import Body
+from router.proxy.call import Call
+from router.proxy.callers import Tenant
+from router.proxy.parts import Parts
+from router.proxy.tailor import Tailor
+from router.render.job import Job
+
+
+async def receive(
+    parts: Parts, client: web.BaseRequest, path: str, tenant: Tenant, body: Body, has_body: bool
+) -> Call:
+    """The caller must `let_go_of_body` in the end, or release `body` if this raises ApiError."""
+    await body.receive(client)
+    received_at = time.monotonic()
+    caller, edits = tenant.caller, parts.roster.edits
+    if edits or not parts.settings.allow_processor_fields:
+        caller = _with_edits(tenant, edits, parts.settings.allow_processor_fields)
+    if has_body:
+        request = await parts.reader.read(path, body, caller)
+    else:
+        request = Request(path, {}, caller.scope, None)
+    headers = parts.callers.onward_headers(client)
+    call = Call(client, tenant, body, request, headers, APIS.get(path), received_at)
+    if request.draft:
+        try:
+            await _prepare_copies(parts, call)
+        except BaseException:
+            call.let_go_of_body()
+            raise
+    if call.api:
+        call.job = Job(call.api, call.request, body.pieces, headers)
+        if call.tailor and call.tailor.images:
+            call.job.tailor = call.tailor
+    if call.api is MESSAGES and edits and (request.model or "") in edits.processor_defaults:
+        _warn_of_lost_defaults(parts, request)
+    return call
+
+
+def _with_edits(tenant: Tenant, edits: Edits | None, may_set_processor: bool) -> Caller:
+    caller = tenant.caller
+    # Our own names share the engines' caches with a client's, and an encoder makes paths of them.
+    hides_uuids = edits and (edits.decodes_images or edits.has_encoders)
+    return dataclasses.replace(
+        caller,
+        uuid_namespace=tenant.name if hides_uuids else caller.uuid_namespace,
+        may_set_processor=may_set_processor,
+        edits=edits,
+    )
+
+
+async def _prepare_copies(parts: Parts, call: Call) -> None:
+    gallery, body, draft = parts.gallery, call.body, call.request.draft
+    assert draft
+    images = {}
+    if gallery and call.api is CHAT:
+        images = await gallery.load(draft, body.pieces, call.tenant.name)
+        call.release_images = functools.partial(gallery.release, images)
+    if images:
+        # With names for images the body is small, and equal for every spelling of them.
+        names = {
+            position: [spell({"type": "image_url", "uuid": image.uuid, "image_url": None})]
+            for position, image in images.items()
+        }
+        body.replace(draft.assemble(body.pieces, names, {}))
+        caller = call.tenant.caller
+        as_it_is = Caller(caller.scope, None, caller.may_steer_engines, edits=Edits(True))
+        call.request = await parts.reader.read(CHAT.path, body, as_it_is)
+    call.tailor = Tailor(call.request.draft or draft, body.pieces, gallery, images)
+
+
+def _warn_of_lost_defaults(parts: Parts, request: Request) -> None:
+    if request.outline().media_at:
+        parts.notices.warn(
+            "messages",
+            "cannot apply mm_processor_kwargs to /v1/messages, which has no field for them. "
+            "Give the engines and renderers --mm-processor-kwargs instead.",
+        )

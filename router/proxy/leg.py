@@ -1,0 +1,100 @@
+"""A request's stay on one backend, from its booking to the account of how it went."""
+
+import time
+
+from router.policy.booking import Booking
+from router.protocol.apis import RESPONSES
+from router.protocol.usage import Usage
+from router.proxy.audit import audit
+from router.proxy.call import Call
+from router.proxy.parts import Parts
+from router.proxy.roster import Lineup, Place
+from router.render.follow_up import FollowUp
+from router.render.planner import Finding
+
+# Earlier engines ignore the rank header on Responses.
+_PINS_RESPONSES = (0, 35)
+
+
+class Leg:
+    __slots__ = (
+        "_call",
+        "_follow_up",
+        "_is_open",
+        "_parts",
+        "basis",
+        "booking",
+        "is_checked",
+        "may_repair",
+        "place",
+    )
+
+    def __init__(
+        self, parts: Parts, call: Call, booking: Booking, place: Place, finding: Finding
+    ) -> None:
+        self.booking = booking
+        self.place = place
+        self.is_checked = call.api is not None
+        self.may_repair = not call.request.parallel
+        self._parts = parts
+        self._call = call
+        self._follow_up: FollowUp | None = None
+        self._is_open = True
+        rank, prompt = place.rank, finding.prompt
+        is_adrift = bool(rank.pin) and call.api is RESPONSES and _is_older(place)
+        self.may_repair &= not is_adrift
+        if prompt.exact and rank.events == "live" and rank.target.cache.is_exact and not is_adrift:
+            self.basis = "exact"
+        else:
+            self.basis = (
+                "estimated" if prompt.known_tokens or finding.source != "failed" else "none"
+            )
+
+    def render_behind(self, lineup: Lineup, finding: Finding) -> None:
+        if (job := self._call.job) and (finding.may_render or finding.flight):
+            part, backend = lineup.part_of(self.place), self.place.backend
+            self._follow_up = FollowUp(
+                self._parts.planner, job, part, finding, self.booking, backend
+            )
+
+    def note_computed(self) -> bool:
+        """The engine is past the prompt. Returns whether a render may still need the body."""
+        follow_up = self._follow_up
+        if follow_up:
+            follow_up.on_first_byte()
+            if follow_up.needs_body:
+                return True
+        self._follow_up = None
+        return False
+
+    def close(self, outcome: str, served: bool = False, usage: Usage | None = None) -> None:
+        """Only the first call counts."""
+        if not self._is_open:
+            return
+        self._is_open = False
+        parts, backend = self._parts, self.place.backend
+        stats = parts.stats.backends[backend.url]
+        try:
+            if served and self.is_checked:
+                parallel = not self.may_repair
+                if audit(self.booking, self.basis, usage, parallel, stats, backend.notices):
+                    parts.planner.memo.forget(self.place.group, self._call.request.key)
+        finally:
+            self.booking.close(served, usage if self.is_checked else None, time.monotonic())
+            parts.binder.look_again()
+        stats.outcomes[outcome] += 1
+        if outcome == "ok":
+            backend.note_success()
+            if usage and usage.cached_tokens is None and self.booking.forecast.hit.tokens:
+                backend.notices.warn(
+                    "usage",
+                    "reports no cached tokens, so predictions go unchecked. "
+                    "Start it with --enable-prompt-tokens-details.",
+                )
+        if self._follow_up and served:
+            self._follow_up.on_served()
+
+
+def _is_older(place: Place) -> bool:
+    numbers = (place.group.version or "").split(".")[:2]
+    return all(map(str.isdecimal, numbers)) and tuple(map(int, numbers)) < _PINS_RESPONSES

@@ -1,0 +1,219 @@
+"""The stages before the engine that answers: encoding media, and computing the prompt."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from router.fleet.client import NETWORK_ERRORS, read_up_to
+from router.policy.booking import Booking
+from router.policy.demand import Demand
+from router.protocol.apis import CHAT, RESPONSES
+from router.protocol.layout import TOKEN_BYTES, Layout, MediaItem, Prompt
+from router.protocol.usage import Usage, UsageScanner
+from router.proxy.call import Call
+from router.proxy.parts import Parts
+from router.proxy.roster import Lineup, Place
+from router.proxy.upstream import UnreachableError
+
+MAX_STAGE_REPLY_BYTES = 16 << 20
+# Encoding is an optimisation, so a stuck encoder must not hold a request for long.
+ENCODE_TIMEOUT_S = 60.0
+ITEMS_AT_ONCE = 16
+_GUESSED_ITEM_TOKENS = 1000
+# Any other key says where to collect the embedding, and holds only for a short time.
+_LASTING_KEYS = frozenset({"metadata", "item_indices", "modality"})
+
+
+@dataclass(slots=True)
+class Handover:
+    """What earlier stages add to the request of a later one."""
+
+    changes: dict[str, Any] = field(default_factory=dict)
+    grids: dict[int, Any] = field(default_factory=dict)  # for all images, or for none
+    predicted_tokens: int | None = None  # at the prefiller, whose hit the decoder reports
+
+
+class _StageReply(msgspec.Struct):
+    kv_transfer_params: dict[str, Any] | None = None
+    ec_transfer_params: dict[str, dict[str, Any]] | None = None
+
+
+class Stages:
+    def __init__(
+        self, parts: Parts, call: Call, lineup: Lineup, prompts: Mapping[Hashable, Prompt]
+    ) -> None:
+        """Make it before the booking, which counts the request's items as held."""
+        assert call.tailor
+        self.handover = Handover()
+        self._parts = parts
+        self._call = call
+        self._tailor = call.tailor
+        self._lineup = lineup
+        identifiers = {item.identifier for one in prompts.values() for item in one.layout.media}
+        self._held = {
+            target: {identifier for identifier in identifiers if identifier in target.encoder}
+            for target in (lineup.route.targets if identifiers else ())
+        }
+
+    async def encode(self, booking: Booking, place: Place) -> None:
+        """Has encoders work on the items that `place` lacks. Whatever fails, it encodes itself."""
+        tailor = self._tailor
+        media = tailor.draft.media
+        items = _known_items(booking.forecast.prompt, len(media))
+        hit_tokens, held = booking.forecast.hit.tokens, self._held.get(booking.target, ())
+        wanted: dict[str, int] = {}
+        for position, part in enumerate(media):
+            item = items.get(position)
+            if part.modality not in ("image", "audio") or (
+                part.problem and part.modality == "image"
+            ):
+                continue
+            if item and (item.offset + item.length <= hit_tokens or item.identifier in held):
+                self._parts.stats.stages["encode", "skipped"] += 1
+            else:
+                wanted.setdefault(tailor.name_of(position), position)
+        turns = asyncio.Semaphore(ITEMS_AT_ONCE)
+
+        async def encode(position: int) -> tuple[str, dict[str, Any]] | None:
+            async with turns:
+                entry = await self._encode_item(position, items.get(position), place)
+            self._parts.stats.stages["encode", "done" if entry else "failed"] += 1
+            return entry
+
+        entries = await asyncio.gather(*map(encode, wanted.values()))
+        self._hand_on(dict(zip(wanted, entries, strict=True)))
+
+    def _hand_on(self, fresh: dict[str, tuple[str, dict[str, Any]] | None]) -> None:
+        tailor, grids = self._tailor, {}
+        addresses = {
+            identifier: entry
+            for identifier, entry in filter(None, fresh.values())
+            if not _LASTING_KEYS.issuperset(entry)
+        }
+        if addresses:
+            self.handover.changes["ec_transfer_params"] = addresses
+        for position in tailor.images:
+            name = tailor.name_of(position)
+            _, entry = fresh.get(name, self._parts.encoded.get(name)) or (None, {})
+            if entry.get("metadata") and (name in fresh or _LASTING_KEYS.issuperset(entry)):
+                grids[position] = entry["metadata"]
+        # vLLM takes a request's images either all as pixels or all as embeddings.
+        if len(grids) == sum(part.modality in ("image", "other") for part in tailor.draft.media):
+            self.handover.grids = grids
+
+    async def _encode_item(
+        self, position: int, item: MediaItem | None, downstream: Place
+    ) -> tuple[str, dict[str, Any]] | None:
+        parts, tailor, model = self._parts, self._tailor, self._call.request.model
+        name, places = tailor.name_of(position), self._lineup.places
+        # Another version or model string would name the embedding otherwise.
+        encoders = [
+            target
+            for target in self._lineup.by_role["encode"]
+            if target.available and places[target].group == downstream.group
+        ]
+        if not encoders:
+            return None
+        identifier = item.identifier if item else parts.encoded.get(name, (name, {}))[0]
+        tokens = item.length if item else _GUESSED_ITEM_TOKENS
+        alone = Layout(bytes(tokens * TOKEN_BYTES), (MediaItem(identifier, 0, tokens),))
+        demand = Demand(encoders, {downstream.group: Prompt.whole(alone)}, generates=False)
+        booking = await parts.binder.bind(demand, time.monotonic())
+        if booking is None:
+            return None
+        place, reply = places[booking.target], None
+        try:
+            async with asyncio.timeout(ENCODE_TIMEOUT_S):
+                url = place.backend.url
+                reply, _ = await self._ask(
+                    place, CHAT.path, lambda: tailor.item_body(url, position, model)
+                )
+        except TimeoutError:
+            place.backend.note_failure()
+        finally:
+            booking.close(reply is not None, None, time.monotonic())
+        if reply is None:
+            return None
+        tailor.note_delivered(place.backend.url, [position])
+        if not reply.ec_transfer_params:
+            place.backend.notices.warn(
+                "role", "has the role encode, but is no ec_producer: see --ec-transfer-config."
+            )
+            return None
+        entry = next(iter(reply.ec_transfer_params.items()))
+        booking.target.encoder.remove(identifier)
+        booking.target.encoder.store(entry[0], tokens)
+        parts.encoded.put(name, entry)
+        return entry
+
+    async def prefill(self, place: Place) -> tuple[bool, Usage | None]:
+        """Whether the prompt's cache now waits at `place` for a decoder, and the reply's usage."""
+        call, tailor, handover = self._call, self._tailor, self.handover
+        limits = ["max_output_tokens" if call.api is RESPONSES else "max_tokens"]
+        limits += tailor.draft.fields.keys() & {"max_completion_tokens"}
+        changes = {
+            **handover.changes,
+            **dict.fromkeys(limits, 1),
+            **dict.fromkeys(("stream_options", "min_tokens")),
+            **({"store": False} if call.api is RESPONSES else {}),
+            "stream": False,
+            "kv_transfer_params": {"do_remote_decode": True},
+        }
+        url = place.backend.url
+        reply, usage = await self._ask(
+            place, call.request.path, lambda: tailor.body(url, changes, handover.grids)
+        )
+        if reply and not handover.grids:
+            tailor.note_delivered(url)
+        if reply and not reply.kv_transfer_params:
+            place.backend.notices.warn(
+                "role", "has the role prefill, but hands no cache on: see --kv-transfer-config."
+            )
+        handed_on = bool(reply and reply.kv_transfer_params)
+        if reply and handed_on:
+            handover.changes = {"kv_transfer_params": reply.kv_transfer_params}
+        self._parts.stats.stages["prefill", "done" if handed_on else "failed"] += 1
+        return handed_on, usage
+
+    async def _ask(
+        self, place: Place, path: str, make_body: Callable[[], Awaitable[list[bytes]]]
+    ) -> tuple[_StageReply | None, Usage | None]:
+        backend, headers = place.backend, self._call.headers_for(place).copy()
+        headers.popall("Accept-Encoding", None)
+        try:
+            reply = await self._parts.upstream.send(
+                backend.url, "POST", path, headers, await make_body()
+            )
+            try:
+                body = await read_up_to(reply.content, MAX_STAGE_REPLY_BYTES)
+            finally:
+                reply.release()
+        except UnreachableError:
+            backend.note_unreachable()
+            return None, None
+        except NETWORK_ERRORS:
+            return None, None
+        if reply.status != 200:
+            if self._tailor.note_refusal(backend.url, body):
+                return await self._ask(place, path, make_body)
+            return None, None
+        backend.note_success()
+        scanner = UsageScanner()
+        scanner.feed(body)
+        try:
+            return msgspec.json.decode(body, type=_StageReply), scanner.usage()
+        except (ValueError, RecursionError):
+            return None, None
+
+
+def _known_items(prompt: Prompt, parts: int) -> dict[int, MediaItem]:
+    """The layout's items by position in the request, as far as the two can be matched."""
+    media = prompt.layout.media
+    if prompt.exact:
+        return dict(enumerate(media)) if len(media) == parts else {}
+    known = [item for item in media if item.offset + item.length <= prompt.known_tokens]
+    return dict(enumerate(known))

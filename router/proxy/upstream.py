@@ -1,0 +1,154 @@
+"""Kept-alive connections to the engines, on aiohttp's own client protocol.
+
+A `ClientSession` would add redirects, cookies, tracing and a task for each request, none of which a
+relay wants, and which together take a quarter of its time.
+"""
+
+import asyncio
+import socket
+import ssl
+import time
+from collections.abc import Sequence
+
+import aiohttp
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
+from multidict import CIMultiDict
+from yarl import URL
+
+from router.fleet.client import CONNECT_TIMEOUT_S, KEEP_ALIVE_S, write_in_turns
+
+_READ_BUFFER_BYTES = 1 << 16
+_ONE_WRITE_BYTES = 1 << 20
+
+
+class UnreachableError(aiohttp.ClientError):
+    """Nothing was sent. Its text says why, and is fit for a client."""
+
+
+class Reply:
+    __slots__ = ("_connection", "_origin", "_upload", "content", "headers", "status")
+
+    def __init__(
+        self,
+        origin: "_Origin",
+        connection: ResponseHandler,
+        upload: asyncio.Task[None] | None,
+        message: RawResponseMessage,
+        content: aiohttp.StreamReader,
+    ) -> None:
+        self.status = message.code
+        self.headers = message.headers
+        self.content = content
+        self._origin = origin
+        self._connection = connection
+        self._upload = upload
+
+    def release(self) -> None:
+        """Call it once. It drops an unfinished reply's connection, which aborts the generation."""
+        connection, upload = self._connection, self._upload
+        if connection.should_close or (upload and not upload.done()):
+            _drop(connection, upload)
+        else:
+            self._origin.idle.append((connection, time.monotonic()))
+
+
+class _Origin:
+    def __init__(self, url: str) -> None:
+        parsed = URL(url)
+        self.host, self.port = parsed.raw_host or "", parsed.port or 0
+        self.authority = parsed.host_port_subcomponent or ""
+        self.prefix = parsed.raw_path.rstrip("/")
+        self.uses_tls = parsed.scheme == "https"
+        self.idle: list[tuple[ResponseHandler, float]] = []  # with since when, oldest first
+
+    def take_idle(self) -> ResponseHandler | None:
+        while self.idle:
+            connection, since = self.idle.pop()
+            fresh = time.monotonic() - since < KEEP_ALIVE_S
+            if fresh and connection.is_connected() and not connection.should_close:
+                return connection
+            connection.abort()
+        return None
+
+
+class Upstream:
+    def __init__(self, tls: ssl.SSLContext, silence_s: float | None) -> None:
+        self.silence_s = silence_s
+        self._tls = tls
+        self._loop = asyncio.get_running_loop()
+        self._origins: dict[str, _Origin] = {}
+
+    def close_idle(self, older_than_s: float = KEEP_ALIVE_S) -> None:
+        cutoff = time.monotonic() - older_than_s
+        for origin in self._origins.values():
+            for connection, since in origin.idle:
+                if since <= cutoff:
+                    connection.abort()
+            origin.idle = [entry for entry in origin.idle if entry[1] > cutoff]
+
+    async def send(
+        self, url: str, method: str, path: str, headers: CIMultiDict[str], body: Sequence[bytes]
+    ) -> Reply:
+        """Returns when the reply's head is in. Raises one of NETWORK_ERRORS."""
+        origin = self._origins.get(url) or self._origins.setdefault(url, _Origin(url))
+        connection = origin.take_idle() or await self._connect(origin)
+        upload = None
+        try:
+            size = len(body[0]) if len(body) == 1 else sum(map(len, body))
+            headers = headers.copy()
+            headers["Host"], headers["Content-Length"] = origin.authority, str(size)
+            connection.set_response_params(
+                skip_payload=method == "HEAD",
+                read_until_eof=True,
+                auto_decompress=False,
+                read_timeout=self.silence_s,
+                read_bufsize=_READ_BUFFER_BYTES,
+            )
+            writer = StreamWriter(connection, self._loop)
+            await writer.write_headers(f"{method} {origin.prefix}{path} HTTP/1.1", headers)
+            if size <= _ONE_WRITE_BYTES:
+                await writer.write(b"".join(body), drain=False)
+            else:  # beside the read, since an engine may refuse a body before it has all of it
+                upload = asyncio.create_task(_upload(writer, body))
+            if self.silence_s:
+                connection.start_timeout()
+            message, content = await connection.read()
+            while message.code < 200:
+                message, content = await connection.read()
+        except BaseException as error:
+            _drop(connection, upload)
+            if isinstance(error, HttpProcessingError | aiohttp.EofStream):
+                raise aiohttp.ServerDisconnectedError from None
+            raise
+        return Reply(origin, connection, upload, message, content)
+
+    async def _connect(self, origin: _Origin) -> ResponseHandler:
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                _, connection = await self._loop.create_connection(
+                    lambda: ResponseHandler(self._loop),
+                    origin.host,
+                    origin.port,
+                    ssl=self._tls if origin.uses_tls else None,
+                )
+        except ssl.SSLError:
+            raise UnreachableError("TLS failed") from None
+        except socket.gaierror:
+            raise UnreachableError("its name does not resolve") from None
+        except OSError:
+            raise UnreachableError("it accepts no connection") from None
+        return connection
+
+
+async def _upload(writer: StreamWriter, body: Sequence[bytes]) -> None:
+    try:
+        await write_in_turns(writer, body)
+    except (OSError, aiohttp.ClientError):
+        return  # the read reports a lost connection
+
+
+def _drop(connection: ResponseHandler, upload: asyncio.Task[None] | None) -> None:
+    if upload:
+        upload.cancel()
+    connection.abort()

@@ -1,0 +1,1 @@
+"""A discrete-event simulation of a fleet, which compares routing rules."""

@@ -1,0 +1,110 @@
+"""python -m bench.simulator"""
+
+from pathlib import Path
+
+import click
+
+from bench.simulator import report
+from bench.simulator.grid import HIGH_RATES, Grid, Result, rows_of
+from bench.simulator.runs import OURS, ROUTERS
+from router.engine.timing import KV_TOKENS
+from router.loadtest.errors import BenchError
+from router.loadtest.files import TRACE_BLOCK_TOKENS, Trace, read_trace
+from router.loadtest.workloads import NAMES
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+MIN_TRACE_REQUESTS = 20
+
+
+@click.command()
+@click.option(
+    "--workload",
+    "workloads",
+    type=click.Choice(NAMES),
+    multiple=True,
+    help="A built-in workload. Without this and --trace, all of them.",
+)
+@click.option("--trace", "paths", type=_FILE, multiple=True, help="A trace in Mooncake's format.")
+@click.option(
+    "--backends", "sizes", type=click.IntRange(1), multiple=True, default=(8, 64), show_default=True
+)
+@click.option(
+    "--high-rate",
+    type=click.FloatRange(0.01),
+    help="Requests a second for each backend at high load. Needed for a trace of your own.",
+)
+@click.option("--seeds", type=click.IntRange(1), default=5, show_default=True)
+@click.option(
+    "--baseline",
+    "baselines",
+    type=click.Choice([router for router in ROUTERS if router != OURS]),
+    multiple=True,
+    help="By default, all of them.",
+)
+@click.option("--capacity", is_flag=True, help="Find the highest rates within the SLO instead.")
+@click.option("--results", type=_FILE, help="Keeps finished runs, which are then not repeated.")
+@click.option("--plot", type=_FILE, help="Where to write a plot of mean TTFT.")
+def main(
+    workloads: tuple[str, ...],
+    paths: tuple[Path, ...],
+    sizes: tuple[int, ...],
+    high_rate: float | None,
+    seeds: int,
+    baselines: tuple[str, ...],
+    capacity: bool,
+    results: Path | None,
+    plot: Path | None,
+) -> None:
+    """Compares warmroute's policy with other routers' on a simulated fleet of H100s."""
+    traces = {path.stem: _read(path, high_rate) for path in paths}
+    names = [*(workloads or (() if traces else NAMES)), *traces]
+    routers = [OURS, *baselines] if baselines else list(ROUTERS)
+    grid = Grid(traces, results, _show_progress)
+    fleets = [rows_of(name, size, high_rate) for name in names for size in sizes]
+    if capacity:
+        capacities = {
+            f"{high.workload}, {high.backends} backends": {
+                router: grid.capacity(high, range(seeds), router) for router in routers
+            }
+            for high in (rows["high"] for rows in fleets)
+        }
+        click.echo(f"Simulated.\n\n{report.capacity_table(capacities)}")
+        return
+    means = grid.means([row for rows in fleets for row in rows.values()], range(seeds), routers)
+    compared = [
+        report.Comparison(row, load, means[row]) for rows in fleets for load, row in rows.items()
+    ]
+    click.echo(f"Simulated.\n\n{report.summary_table(compared)}\n\n{report.rows_table(compared)}")
+    if plot:
+        report.plot(compared, plot)
+
+
+def _read(path: Path, high_rate: float | None) -> Trace:
+    try:
+        trace = read_trace(path)
+    except BenchError as error:
+        raise click.ClickException(str(error)) from error
+    if path.stem not in HIGH_RATES and high_rate is None:
+        raise click.UsageError(f"{path} needs --high-rate")
+    if len(trace.turns) < MIN_TRACE_REQUESTS:
+        raise click.ClickException(f"{path} needs at least {MIN_TRACE_REQUESTS} requests")
+    longest = max(
+        turn.output_tokens + sum(getattr(part, "tokens", 0) for part in turn.prompt)
+        for turn in trace.turns
+    )
+    if longest > KV_TOKENS - 2 * TRACE_BLOCK_TOKENS:
+        raise click.ClickException(f"{path} has a request of {longest} tokens: no engine fits it")
+    return trace
+
+
+def _show_progress(result: Result) -> None:
+    workload, backends, rate = result.row
+    click.echo(
+        f"{workload}, {backends} backends at {rate:g} req/s, seed {result.seed}, {result.router}: "
+        f"{1000 * result.figures.mean_ttft_s:.0f} ms",
+        err=True,
+    )
+
+
+if __name__ == "__main__":
+    main()

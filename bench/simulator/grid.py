@@ -1,0 +1,133 @@
+"""Which runs make up the comparison, and a file that remembers the finished ones."""
+
+import gc
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from bench.simulator.runs import Figures, simulate
+from bench.simulator.traffic import SessionTraffic, TraceTraffic, Traffic
+from router.loadtest.files import Trace
+from router.loadtest.workloads import Synthetic
+
+LOADS = {"light": 0.4, "medium": 0.75, "high": 1.0}
+# Requests a second for each backend at high load, in fleets of 8 and of 64: about where the best
+# baseline's latency turns upward. A trace goes by its file's stem.
+HIGH_RATES = {
+    "chat": (10.0, 10.0),
+    "agents": (12.0, 12.0),
+    "tenants": (21.0, 18.0),
+    "images": (13.0, 8.0),
+    "conversation_trace": (1.12, 1.6),
+    "synthetic_trace": (1.4, 2.8),
+}
+# At its own size, chat needs more requests to fill a fleet than there is time to simulate.
+SCALES = {"chat": 2.0}
+LARGE_FLEET = 32
+# Requests for each backend, in small and in large fleets.
+WARM_UP, MEASURED = (200, 100), (250, 40)
+SLO_SHARE = 0.9
+_BISECTIONS = 7
+
+
+class Row(NamedTuple):
+    workload: str
+    backends: int
+    rate: float  # for each backend
+
+
+class Result(msgspec.Struct, frozen=True):
+    row: Row
+    seed: int
+    router: str
+    figures: Figures
+
+
+def rows_of(workload: str, backends: int, high_rate: float | None = None) -> dict[str, Row]:
+    high_rate = high_rate or HIGH_RATES[workload][backends >= LARGE_FLEET]
+    return {
+        load: Row(workload, backends, round(high_rate * share, 3)) for load, share in LOADS.items()
+    }
+
+
+class Grid:
+    def __init__(
+        self, traces: Mapping[str, Trace], path: Path | None, after_run: Callable[[Result], None]
+    ) -> None:
+        self._traces = traces
+        self._path = path
+        self._after_run = after_run
+        self._traffic: tuple[tuple[str, int, int], Traffic] | None = None
+        known = path.read_bytes() if path and path.exists() else b""
+        self._figures = {
+            (result.row, result.seed, result.router): result.figures
+            for result in msgspec.json.Decoder(Result).decode_lines(known)
+        }
+
+    def run(self, row: Row, seed: int, router: str) -> Figures:
+        """Runs of one workload, fleet size and seed are cheapest one after another."""
+        if (row, seed, router) not in self._figures:
+            traffic = self._traffic_for(row, seed)
+            gc.disable()  # it would take a third of the time
+            try:
+                figures = simulate(router, traffic, row.backends, row.rate * row.backends, seed)
+            finally:
+                gc.enable()
+            result = Result(row, seed, router, figures)
+            self._figures[row, seed, router] = figures
+            if self._path:
+                with self._path.open("ab") as file:
+                    file.write(msgspec.json.encode(result) + b"\n")
+            self._after_run(result)
+        return self._figures[row, seed, router]
+
+    def means(
+        self, rows: Sequence[Row], seeds: Iterable[int], routers: Sequence[str]
+    ) -> dict[Row, dict[str, Figures]]:
+        runs: dict[Row, dict[str, list[Figures]]] = {row: {} for row in rows}
+        for seed in seeds:
+            for row in rows:
+                for router in routers:
+                    runs[row].setdefault(router, []).append(self.run(row, seed, router))
+        return {
+            row: {router: Figures(*_column_means(some)) for router, some in by_router.items()}
+            for row, by_router in runs.items()
+        }
+
+    def capacity(self, high: Row, seeds: Sequence[int], router: str) -> float:
+        """The highest rate that keeps the SLO, to within 3%: the mean of each seed's."""
+        return statistics.fmean(self._capacity(high, seed, router) for seed in seeds)
+
+    def _capacity(self, high: Row, seed: int, router: str) -> float:
+        kept, broken = high.rate / 16, high.rate * 2
+        for _ in range(_BISECTIONS):
+            rate = round(math.sqrt(kept * broken), 3)
+            if self.run(high._replace(rate=rate), seed, router).within_slo >= SLO_SHARE:
+                kept = rate
+            else:
+                broken = rate
+        return kept
+
+    def _traffic_for(self, row: Row, seed: int) -> Traffic:
+        name, backends, _ = row
+        if self._traffic is None or self._traffic[0] != (name, backends, seed):
+            traffic: Traffic
+            if name in self._traces:
+                traffic = TraceTraffic(self._traces[name], seed)
+            else:
+                # Every backend brings the workload's default working set with it.
+                working_set, large = Synthetic(name).size * backends, backends >= LARGE_FLEET
+                workload = Synthetic(name, working_set, SCALES.get(name, 1.0), seed)
+                traffic = SessionTraffic(
+                    workload, WARM_UP[large] * backends, MEASURED[large] * backends
+                )
+            self._traffic = (name, backends, seed), traffic
+        return self._traffic[1]
+
+
+def _column_means(runs: list[Figures]) -> Iterator[float]:
+    return map(statistics.fmean, zip(*map(msgspec.structs.astuple, runs), strict=True))

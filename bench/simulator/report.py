@@ -1,0 +1,122 @@
+"""Markdown tables and a plot of the grid's results."""
+
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.simulator.grid import LOADS, Row
+from bench.simulator.runs import OURS, Figures
+
+# How far above the best baseline a row may be.
+MEAN_LIMIT, TAIL_LIMIT = 1.03, 1.05
+
+
+class Comparison(NamedTuple):
+    """A row's figures, by router."""
+
+    row: Row
+    load: str
+    figures: Mapping[str, Figures]
+
+    @property
+    def best(self) -> str:
+        """The baseline with the lowest mean TTFT."""
+        baselines = [router for router in self.figures if router != OURS]
+        return min(baselines, key=lambda router: self.figures[router].mean_ttft_s)
+
+    def ratios(self, baseline: str) -> tuple[float, float, float]:
+        """Ours over its: mean TTFT, p99 TTFT and inter-token time."""
+        ours, theirs = self.figures[OURS], self.figures[baseline]
+        return (
+            ours.mean_ttft_s / theirs.mean_ttft_s,
+            ours.p99_ttft_s / theirs.p99_ttft_s,
+            ours.inter_token_s / theirs.inter_token_s if theirs.inter_token_s else 1.0,
+        )
+
+
+def rows_table(comparisons: Sequence[Comparison]) -> str:
+    """A ratio over its limit is in bold."""
+    lines = []
+    for one in comparisons:
+        ours, best = one.figures[OURS], one.figures[one.best]
+        limits = MEAN_LIMIT, TAIL_LIMIT, TAIL_LIMIT
+        ratios = [
+            f"**{ratio:.3f}**" if ratio > limit else f"{ratio:.2f}"
+            for ratio, limit in zip(one.ratios(one.best), limits, strict=True)
+        ]
+        lines.append(
+            [
+                one.row.workload,
+                str(one.row.backends),
+                f"{one.load}, {one.row.rate:g}",
+                f"{1000 * ours.mean_ttft_s:,.0f}",
+                one.best,
+                *ratios,
+                f"{ours.hit_rate:.0%} / {best.hit_rate:.0%}",
+            ]
+        )
+    head = ["Workload", "Backends", "Load, req/s each", "Mean TTFT, ms", "Best baseline"]
+    return _table([*head, "Mean TTFT", "p99 TTFT", "Inter-token", "Hits, ours / its"], lines)
+
+
+def summary_table(comparisons: Sequence[Comparison]) -> str:
+    """Geometric means of our ratios to each baseline, and to each row's best."""
+    lines = []
+    for baseline in [None, *(router for router in comparisons[0].figures if router != OURS)]:
+        ratios = {
+            load: [one.ratios(baseline or one.best) for one in comparisons if one.load == load]
+            for load in LOADS
+        }
+        columns = [(load, 0) for load in LOADS] + [("high", 1), ("high", 2)]
+        means = [
+            statistics.geometric_mean(three[column] for three in ratios[load])
+            for load, column in columns
+        ]
+        lines.append([baseline or "The best of each row", *(f"{mean:.3f}" for mean in means)])
+    head = ["warmroute over", *(f"Mean TTFT, {load}" for load in LOADS)]
+    return _table([*head, "p99 TTFT, high", "Inter-token, high"], lines)
+
+
+def capacity_table(capacities: Mapping[str, Mapping[str, float]]) -> str:
+    """`capacities` is by workload, then router."""
+    lines = [
+        [router]
+        + [
+            f"{rates[router]:.1f} ({rates[OURS] / rates[router]:.2f}x)"
+            for rates in capacities.values()
+        ]
+        for router in next(iter(capacities.values()))
+    ]
+    return _table(["Router", *(f"{name}: req/s each (ours over it)" for name in capacities)], lines)
+
+
+def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in [head, ["---"] * len(head), *lines])
+
+
+def plot(comparisons: Sequence[Comparison], path: Path) -> None:
+    """Mean TTFT against load, a panel for each workload and fleet size."""
+    from matplotlib.figure import Figure  # an extra, which the tables do without
+
+    panels: dict[tuple[str, int], list[Comparison]] = {}
+    for one in comparisons:
+        panels.setdefault((one.row.workload, one.row.backends), []).append(one)
+    columns = min(4, len(panels))
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(3.2 * max(3, columns), 2.7 * rows + 1), layout="constrained")
+    for number, ((workload, backends), points) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(rows, columns, number)
+        rates = [one.row.rate for one in points]
+        for router in points[0].figures:
+            times_ms = [1000 * one.figures[router].mean_ttft_s for one in points]
+            if router == OURS:
+                axes.plot(rates, times_ms, "ko-", label=router, linewidth=2, zorder=3)
+            else:
+                axes.plot(rates, times_ms, ".-", label=router, linewidth=1)
+        # Overloaded routers leave the panel, so that the others can be told apart.
+        top_s = 2.5 * points[-1].figures[points[-1].best].mean_ttft_s
+        axes.set(title=f"{workload}, {backends} backends", ylim=(0, 1000 * top_s))
+    figure.suptitle("Simulated mean TTFT in ms, by requests a second for each backend")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.savefig(path, dpi=90)

@@ -92,7 +92,9 @@ class Upstream:
     ) -> Reply:
         """Returns when the reply's head is in. Raises one of NETWORK_ERRORS."""
         origin = self._origins.get(url) or self._origins.setdefault(url, _Origin(url))
-        connection = origin.take_idle() or await self._connect(origin)
+        connection = origin.take_idle()
+        if connection is None:
+            connection = await self._connect(origin)
         upload = None
         try:
             size = len(body[0]) if len(body) == 1 else sum(map(len, body))

@@ -14,15 +14,13 @@ def clients(request, start_router, connect, engines):
     return first, first if request.param == "same-router" else connect(start_router(*engines))
 
 
-def one_on_each_engine(make):
-    """Call `make`, which returns a backend and a result, until both engines have served it."""
-    made = {}
-    for _ in range(20):
-        backend, result = make()
-        made[backend] = result
-        if len(made) == 2:
-            return made
-    raise AssertionError(f"cold requests all went to {list(made)}")
+def until_both_engines_served(make):
+    """Call `make`, which returns a backend and a result, and list what it returned."""
+    made = []
+    while len(dict(made)) < 2:
+        assert len(made) < 20, "cold requests all went to one engine"
+        made.append(make())
+    return made
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -33,7 +31,7 @@ def test_follow_ups_and_reads_reach_the_owner(clients, prompts, stream):
         answer = maker.ask(RESPONSES, prompts.words(150), stream=stream, store=True)
         return answer.backend, answer
 
-    for owner, first in one_on_each_engine(make).items():
+    for owner, first in until_both_engines_served(make):
         second = reader.ask(RESPONSES, " and then", stream=stream, previous_response_id=first.id)
         assert second.backend == owner
         assert second.prompt_tokens > first.prompt_tokens
@@ -47,7 +45,7 @@ def test_follow_ups_and_reads_reach_the_owner(clients, prompts, stream):
 def test_cancel_reaches_the_owner(clients, engines, prompts):
     maker, canceller = clients
 
-    def make_and_cancel():
+    def start_job():
         raw = maker.openai.responses.with_raw_response.create(
             model=maker.model,
             input=prompts.words(40),
@@ -55,11 +53,10 @@ def test_cancel_reaches_the_owner(clients, engines, prompts):
             max_output_tokens=1900,
             extra_body={"ignore_eos": True},
         )
-        response_id = raw.parse().id
-        assert canceller.openai.responses.cancel(response_id).status == "cancelled"
-        return raw.headers["x-warmroute-backend"], response_id
+        return raw.headers["x-warmroute-backend"], raw.parse().id
 
-    for response_id in one_on_each_engine(make_and_cancel).values():
+    for _, response_id in until_both_engines_served(start_job):
+        assert canceller.openai.responses.cancel(response_id).status == "cancelled"
         assert maker.openai.responses.retrieve(response_id).status == "cancelled"
     wait_until(
         lambda: not any(engine.metric("vllm:num_requests_running") for engine in engines),

@@ -51,3 +51,18 @@ test-vllm: $(VENV)/.dev
 
 test-vllm-full: test-vllm
 	$(BIN)/pytest -q tests/vllm/full
+
+# atheris gets an environment of its own. For example: make fuzz FUZZ=frames FUZZ_S=600
+FUZZ ?= frames layouts usage status requests
+FUZZ_S ?= 60
+
+.PHONY: fuzz
+
+fuzz: .venv-fuzz/.atheris
+	set -e; for target in $(FUZZ); do \
+		nice .venv-fuzz/bin/python -m fuzz $$target -max_total_time=$(FUZZ_S); done
+
+.venv-fuzz/.atheris:
+	$(PYTHON) -m venv .venv-fuzz
+	.venv-fuzz/bin/pip install --quiet atheris msgpack msgspec xxhash
+	touch $@

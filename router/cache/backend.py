@@ -7,22 +7,20 @@ from collections.abc import Callable, Iterable
 
 import xxhash
 
+from router.cache.adoption import SentPrompts
 from router.cache.blocks import BlockTable
 from router.cache.groups import FULL_KINDS, SideGroup, Tiers, agreed_hit
 from router.cache.keys import Geometry, event_key, first_block_media, layout_key
 from router.cache.orphans import Link, Orphan, Orphanage
 from router.cache.tree import ABSENT, ANNOUNCED, Claim, Path, PrefixTree
 from router.protocol.events import AllBlocksCleared, BlockRemoved, BlockStored, EngineHash, Event
-from router.protocol.layout import Layout
+from router.protocol.layout import Layout, pack_tokens
 
 DEFAULT_BLOCK_TOKENS = 16
 DEFAULT_CAPACITY_BLOCKS = 250_000
 MAX_BLOCK_TOKENS = 1 << 16
 MAX_GROUPS = 64
 MAX_TIER_BLOCKS = 1_000_000
-MAX_SENT_LAYOUTS = 64
-# Pairs of an orphan and a sent layout that one batch may try.
-MAX_ADOPTION_TRIES = 2048
 SKIP_REASONS = ("corrupt", "unknown_type", "malformed", "partial_block", "unknown_parent")
 
 _GPU = (None, "GPU", "gpu")
@@ -50,7 +48,7 @@ class BackendCache:
         self.missed_events = False
         self.drops_last_block = False
         self._lead_group: int | None = None
-        self._sent: dict[Layout, float] = {}  # not yet announced, and until when it may be
+        self._sent = SentPrompts(self._is_announced)
         self._new_orphans: list[Orphan] = []
 
     def reset(self, geometry: Geometry | None = None) -> None:
@@ -103,31 +101,67 @@ class BackendCache:
 
     def apply(self, events: Iterable[Event], now: float) -> None:
         self.table.clock += 1
+        evicted: list[EngineHash] = []  # engines send an event for each, but evict whole chains
         for event in events:
             if type(event) is BlockRemoved:
-                self._remove(event)
-            elif type(event) is BlockStored:
-                self._store(event, now)
+                if event.medium in _GPU and event.group_idx in (self._lead_group, None):
+                    evicted += event.block_hashes
+                else:
+                    self._remove_elsewhere(event)
+                continue
+            if evicted:
+                self._evict(evicted)
+            if type(event) is BlockStored:
+                if not self._append(event):
+                    self._store(event, now)
             elif type(event) is AllBlocksCleared:
                 self.clear_gpu()
                 self.table.clock += 1
             else:
                 self.skipped[getattr(event, "reason", "corrupt")] += 1
+        if evicted:
+            self._evict(evicted)
         if self._new_orphans:
             self._offer_new_orphans(now)
         self.enforce_bounds()
 
     def enforce_bounds(self) -> None:
-        self.table.trim()
-        if self.table.blocks > self.capacity_blocks:
+        table = self.table
+        table.trim()
+        if table.blocks > self.capacity_blocks:
             # Events know better than our idea of the eviction order, so they get some slack.
             slack = self.capacity_blocks // 4 if self.follows_events else 0
-            self.table.shrink_to(self.capacity_blocks + slack)
-        self.table.drop_fragments(2 * self.capacity_blocks)
+            table.shrink_to(self.capacity_blocks + slack)
+        if table.places > 2 * self.capacity_blocks:
+            table.drop_fragments(2 * self.capacity_blocks)
 
     def expire(self, now: float) -> None:
         self.orphans.expire(now)
-        self._sent = {sent: until_s for sent, until_s in self._sent.items() if until_s >= now}
+        self._sent.expire(now)
+
+    def _append(self, event: BlockStored) -> bool:
+        """The shortcut for most stores: plain blocks at the end of a run. False for any other."""
+        block_tokens, lookahead = self.geometry
+        hashes, parent = event.block_hashes, event.parent_block_hash
+        if (
+            (event.group_idx or 0) != self._lead_group
+            or event.medium not in _GPU
+            or event.block_size != block_tokens
+            or len(event.token_ids) != len(hashes) * block_tokens
+            or lookahead
+            or any(event.extra_keys or ())
+            or parent in hashes
+        ):
+            return False
+        try:
+            path = self.table.append(parent, hashes, pack_tokens(event.token_ids))
+        except struct.error:
+            return False
+        if path and self.claims:
+            self._confirm_claims(path)
+        if path and self.orphans:
+            self._place_children(hashes)
+        return bool(path)
 
     def _store(self, event: BlockStored, now: float) -> None:
         if event.medium not in _GPU:
@@ -201,7 +235,7 @@ class BackendCache:
             for claim in list(run.claims):
                 if claim in self.claims and run is claim.runs[-1] and run.claims[claim] <= end:
                     claim.announced = True
-                    self._sent.pop(self.claims[claim], None)
+                    self._sent.discard(self.claims[claim])
                     self.release(claim)
 
     def _place_children(self, parents: list[EngineHash]) -> None:
@@ -212,16 +246,15 @@ class BackendCache:
             self._place(orphan.parent, orphan.hashes, orphan.key)
             waiting += self.orphans.take_children(orphan.hashes)
             removed += orphan.removed
-        for block_hash in removed:
-            self.table.remove(block_hash)
+        self._evict(removed)
 
     def _store_offloaded(self, event: BlockStored) -> None:
         hashes = event.block_hashes
         if side := self._side_group(event.group_idx):
             side.offloaded.add(hashes, MAX_TIER_BLOCKS)
             return
-        if self._lead_group is not None and event.group_idx not in (None, self._lead_group):
-            return  # of a group that has shown nothing on the GPU
+        if self._is_of_unseen_group(event.group_idx):
+            return
         if hashes and not self.table.locate(hashes[-1]):
             self._place_offloaded(event)
         tier = self.tiers.of(event.medium or "")
@@ -240,27 +273,29 @@ class BackendCache:
             return
         self._place(event.parent_block_hash, event.block_hashes, key, ABSENT)
 
-    def _remove(self, event: BlockRemoved) -> None:
-        side = self._side_group(event.group_idx) if self.side_groups else None
-        on_gpu = event.medium in _GPU
-        if on_gpu and side is None:
-            if event.group_idx is None or event.group_idx == self._lead_group:
-                for block_hash in event.block_hashes:
-                    if not (self.table.remove(block_hash) or self.orphans.note_removal(block_hash)):
-                        self.table.erode()
+    def _evict(self, hashes: list[EngineHash]) -> None:
+        """Empties the list."""
+        hashes.reverse()
+        while hashes:
+            if not self.table.remove_last(hashes) and not self.orphans.note_removal(hashes.pop()):
+                self.table.erode()
+
+    def _remove_elsewhere(self, event: BlockRemoved) -> None:
+        if side := self._side_group(event.group_idx):
+            counts = side.on_gpu if event.medium in _GPU else side.offloaded
+        elif event.medium in _GPU or self._is_of_unseen_group(event.group_idx):
             return
-        if side is None:
-            if self._lead_group is not None and event.group_idx not in (None, self._lead_group):
-                return
-            counts = self.tiers.of(event.medium or "").hashes
         else:
-            counts = side.on_gpu if on_gpu else side.offloaded
+            counts = self.tiers.of(event.medium or "").hashes
         for block_hash in event.block_hashes:
             counts.discard(block_hash)
             self._note_loss(block_hash)
 
     def _side_group(self, group_idx: int | None) -> SideGroup | None:
         return None if group_idx is None else self.side_groups.get(group_idx)
+
+    def _is_of_unseen_group(self, group_idx: int | None) -> bool:
+        return self._lead_group is not None and group_idx not in (None, self._lead_group)
 
     def _note_loss(self, block_hash: EngineHash | None) -> None:
         if block_hash is not None and (place := self.table.locate(block_hash)):
@@ -285,40 +320,18 @@ class BackendCache:
     def note_sent(self, layout: Layout, sent_s: float, until_s: float) -> None:
         """Offers a dispatched prompt to the orphans that arrive between the two times."""
         if self._is_announced(layout, self.geometry.full_blocks(len(layout))):
-            self._sent.pop(layout, None)
-            return
-        self._sent[layout] = until_s
-        if len(self._sent) > MAX_SENT_LAYOUTS:
-            del self._sent[min(self._sent, key=self._sent.__getitem__)]
-        if self.orphans:
-            self._adopt_best(
-                [(layout, one) for one in self.orphans.stored_between(sent_s, until_s)]
-            )
+            self._sent.discard(layout)
+        elif adoption := self._sent.add(layout, sent_s, until_s, self.orphans):
+            self._adopt(*adoption)
 
     def _offer_new_orphans(self, now: float) -> None:
-        orphans, self._new_orphans = self._new_orphans, []
+        new, self._new_orphans = self._new_orphans, []
         self.expire(now)
-        # A step's prefills follow its decodes, and are the better evidence.
-        for orphan in orphans[-MAX_ADOPTION_TRIES // max(1, len(self._sent)) :]:
-            self._adopt_best([(layout, orphan) for layout in self._sent])
-
-    def _adopt_best(self, pairs: list[tuple[Layout, Orphan]]) -> None:
-        """Engines serve in order, so the first that fits wins. A weak link must have no rival."""
-        weak: dict[tuple[Layout, Link], None] = {}
-        for layout, orphan in pairs:
-            if link := self.orphans.link_at_end(orphan, layout):
-                # A hash that an event gave is final. An adopted one yields to later evidence.
-                if self._is_announced(layout, link.blocks):
-                    continue
-                if not link.weak:
-                    self._adopt(layout, link)
-                    return
-                weak[layout, link] = None
-        if len(weak) == 1:
-            self._adopt(*next(iter(weak)))
+        for adoption in self._sent.offer(new, self.orphans):
+            self._adopt(*adoption)
 
     def _adopt(self, layout: Layout, link: Link) -> None:
-        self._sent.pop(layout, None)
+        self._sent.discard(layout)
         self.adoptions += 1
         self.vouch(layout, link.blocks, link.parent)
         self._place_children([link.parent])

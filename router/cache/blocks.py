@@ -1,5 +1,6 @@
 """One backend's full-attention blocks: where each engine hash sits in the tree, and its state."""
 
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Sequence
 from itertools import repeat
@@ -8,9 +9,12 @@ from typing import Any
 from router.cache.tree import ABSENT, ANNOUNCED, VOUCHED, Holding, Path, PrefixTree, Run
 from router.protocol.events import EngineHash
 
+_ANNOUNCED = bytes([ANNOUNCED])
 _VOUCH = bytes.maketrans(bytes([ABSENT]), bytes([VOUCHED]))
 # A removed block keeps its hash for a while, since another tier may announce it by hash alone.
 _MIN_REMEMBERED_BLOCKS = 256
+# Under churn a dict grows to as much as 120 bytes an entry, and a copy of it takes half.
+_MAX_ENTRY_BYTES = 80
 
 Place = tuple[Holding, int]
 
@@ -22,16 +26,18 @@ class BlockTable:
         self.places = 0  # blocks, and the removed ones that are still on record
         self.clock = 0  # orders changes against dispatches
         self._offloaded = offloaded  # hashes that other tiers hold, whose places must be kept
-        self._by_hash: dict[EngineHash | None, Holding] = {}
+        # To numbers of holdings, since the garbage collector skips a dict of plain values.
+        self._by_hash: dict[EngineHash | None, int] = {}
+        self._last_number = 0
         # Engines do not deduplicate: copies beyond the first, and when the last was stored.
         self._spares: dict[EngineHash | None, tuple[int, int]] = {}
-        self._by_use: OrderedDict[Holding, None] = OrderedDict()  # oldest first
+        self._by_use: OrderedDict[int, Holding] = OrderedDict()  # by number, oldest first
         self._untrimmed: OrderedDict[Holding, int] = OrderedDict()
         self._untrimmed_blocks = 0
         self._eroding: Place | None = None
 
     def locate(self, block_hash: EngineHash) -> Place | None:
-        holding = self._by_hash.get(block_hash)
+        holding = self._by_use.get(self._by_hash.get(block_hash, 0))
         if holding is None:
             return None
         hashes = holding.hashes
@@ -62,8 +68,27 @@ class BlockTable:
         """Notes a use, the head last, as engines do."""
         holdings = [holding for run, _, _ in path if (holding := run.holdings.get(self))]
         for holding in reversed(holdings):
-            self._by_use.move_to_end(holding)
+            self._by_use.move_to_end(holding.number)
         return holdings
+
+    def append(
+        self, parent: EngineHash | None, hashes: list[EngineHash], key: bytes
+    ) -> Path | None:
+        """The shortcut for most stores, which add to the end of a run. None if this one doesn't."""
+        holding = self._by_use.get(self._by_hash.get(parent, 0))
+        if holding is None or holding.hashes[-1:] != (parent,):
+            return None
+        run, begin = holding.run, len(holding.hashes)
+        if not hashes or not self.tree.extend(run, begin, key):
+            return None
+        holding.hashes += tuple(hashes)
+        holding.states += _ANNOUNCED * len(hashes)
+        for block_hash in hashes:
+            self._by_hash[block_hash] = holding.number
+        self._by_use.move_to_end(holding.number)
+        self.blocks += len(hashes)
+        self.places += len(hashes)
+        return [(run, begin, begin + len(hashes))]
 
     def store(self, path: Path, hashes: Sequence[EngineHash], state: int = ANNOUNCED) -> None:
         """ABSENT records where the hashes belong without crediting them."""
@@ -74,9 +99,9 @@ class BlockTable:
             if known:
                 self._store_again(holding, begin, hashes[done : done + known], state)
             new = hashes[done + known : done + end - begin]
-            holding.hashes += new
+            holding.hashes += tuple(new)
             holding.states += bytes((state,)) * len(new)
-            self._by_hash.update(zip(new, repeat(holding)))
+            self._by_hash.update(zip(new, repeat(holding.number)))
             self.places += len(new)
             if state:
                 self.blocks += len(new)
@@ -89,12 +114,15 @@ class BlockTable:
     ) -> None:
         states = holding.states
         span = slice(begin, begin + len(hashes))
-        if state and holding.hashes[span] == hashes and not any(states[span]):
+        if state and holding.hashes[span] == tuple(hashes) and not any(states[span]):
             states[span] = bytes((state,)) * len(hashes)
             self.blocks += len(hashes)
             return
         if state and VOUCHED in states[span]:
             holding.removed_at = self.clock  # the engine had to compute what we vouched for
+        if holding.hashes[span].count(None) == len(hashes):  # quicker than naming each
+            holding.hashes = (*holding.hashes[:begin], *hashes, *holding.hashes[span.stop :])
+            self._by_hash.update(zip(hashes, repeat(holding.number)))
         for position, block_hash in enumerate(hashes, begin):
             if holding.hashes[position] != block_hash:
                 # A tier's event may leave out a salt or an image, so it overrules no other.
@@ -108,29 +136,48 @@ class BlockTable:
 
     def name(self, place: Place, block_hash: EngineHash) -> None:
         holding, position = place
-        self._unname([holding.hashes[position]])
-        holding.hashes[position] = block_hash
-        self._by_hash[block_hash] = holding
+        hashes = holding.hashes
+        self._unname(hashes[position : position + 1])
+        holding.hashes = (*hashes[:position], block_hash, *hashes[position + 1 :])
+        self._by_hash[block_hash] = holding.number
 
-    def remove(self, block_hash: EngineHash) -> bool:
-        """Removes one copy. False if the hash is unknown."""
-        holding = self._by_hash.get(block_hash)
+    def remove_last(self, hashes: list[EngineHash]) -> bool:
+        """Takes the last hash off the list and removes one copy. False if the hash is unknown.
+
+        Where the hashes before it are the blocks before it, they go in the same step.
+        """
+        last = hashes[-1]
+        holding = self._by_use.get(self._by_hash.get(last, 0))
         if holding is None:
             return False
-        position = holding.next_removal
-        if not (0 <= position < len(holding.hashes) and holding.hashes[position] == block_hash):
-            place = self.locate(block_hash)
+        stop = len(holding.states.rstrip(b"\0"))  # engines evict from the tail
+        if not stop or holding.hashes[stop - 1] != last:
+            place = self.locate(last)
             if place is None:
                 return False
-            position = place[1]
-        holding.next_removal = position - 1
-        if block_hash in self._spares:
-            copies, stored_at = self._spares.pop(block_hash)
+            stop = place[1] + 1
+        count = min(stop, len(hashes))
+        while count > 1 and not self._are_single(holding, stop, hashes, count):
+            count //= 2
+        del hashes[-count:]
+        if last in self._spares:
+            copies, stored_at = self._spares.pop(last)
             if copies > 1:
-                self._spares[block_hash] = copies - 1, stored_at
+                self._spares[last] = copies - 1, stored_at
         else:
-            self._vacate(holding, position)
+            self._vacate(holding, stop - count, count)
         return True
+
+    def _are_single(
+        self, holding: Holding, stop: int, hashes: list[EngineHash], count: int
+    ) -> bool:
+        """Whether the last `count` hashes are the blocks before `stop`, and have no spares."""
+        if holding.hashes[stop - count] != hashes[-count]:
+            return False
+        chain = tuple(hashes[-count:])
+        if holding.hashes[stop - count : stop] != chain:
+            return False
+        return not self._spares or self._spares.keys().isdisjoint(chain)
 
     def erode(self) -> bool:
         """Takes the removal of an unknown hash for that of an adopted block.
@@ -155,13 +202,13 @@ class BlockTable:
         self._vacate(holding, position - 1)
         return True
 
-    def _vacate(self, holding: Holding, position: int) -> None:
-        if holding.states[position]:
-            holding.states[position] = ABSENT
+    def _vacate(self, holding: Holding, first: int, count: int = 1) -> None:
+        if held := count - holding.states.count(ABSENT, first, first + count):
+            holding.states[first : first + count] = bytes(count)
             holding.removed_at = self.clock
-            self.blocks -= 1
-            self._eroding = holding, position
-            self.trim_later(holding)
+            self.blocks -= held
+            self._eroding = holding, first
+            self.trim_later(holding, held)
 
     def vouch(self, key: bytes, blocks: int) -> Place:
         """Credits a prompt's leading blocks without events. Returns the place of the last."""
@@ -169,7 +216,7 @@ class BlockTable:
         for run, _, end in reversed(path):
             holding = self._holding(run)
             missing = max(0, end - len(holding.states))
-            holding.hashes += repeat(None, missing)
+            holding.hashes += (None,) * missing
             holding.states += bytes(missing)
             self.places += missing
             self.blocks += holding.states.count(ABSENT, 0, end)
@@ -192,22 +239,22 @@ class BlockTable:
     def shrink_to(self, blocks: int) -> None:
         """Forgets the least recently used blocks. Lost removals would else pile up."""
         while self.blocks > blocks:
-            holding = next(iter(self._by_use))
+            holding = next(iter(self._by_use.values()))
             held = len(holding.states.rstrip(b"\0"))
             self._empty(holding, max(0, held - (self.blocks - blocks)))
             self._trim(holding)
             if holding.states and not any(holding.states):
-                self._by_use.move_to_end(holding)  # only other tiers keep it
+                self._by_use.move_to_end(holding.number)  # only other tiers keep it
 
     def drop_fragments(self, places: int) -> None:
         """One block whose removal was lost keeps all the removed ones before it on record."""
         while self.places - self._untrimmed_blocks > places and not self._offloaded:
-            holding = next(iter(self._by_use))
+            holding = next(iter(self._by_use.values()))
             self._empty(holding, 0)
             self._trim(holding)
 
     def clear(self) -> None:
-        for holding in list(self._by_use):
+        for holding in list(self._by_use.values()):
             self._empty(holding, 0)
             self._trim(holding)
 
@@ -219,13 +266,16 @@ class BlockTable:
         if self._spares:
             _pop_all(self._spares, holding.hashes[first:])
 
-    def trim_later(self, holding: Holding) -> None:
-        self._untrimmed[holding] = self._untrimmed.get(holding, 0) + 1
-        self._untrimmed_blocks += 1
+    def trim_later(self, holding: Holding, blocks: int = 1) -> None:
+        self._untrimmed[holding] = self._untrimmed.get(holding, 0) + blocks
+        self._untrimmed_blocks += blocks
 
     def trim(self) -> None:
         """Frees the blocks that were removed longest ago."""
-        while self._untrimmed_blocks > max(_MIN_REMEMBERED_BLOCKS, self.blocks // 16):
+        while (
+            self._untrimmed_blocks > _MIN_REMEMBERED_BLOCKS
+            and self._untrimmed_blocks > self.blocks // 16
+        ):
             self._trim(next(iter(self._untrimmed)))
 
     def _trim(self, holding: Holding) -> None:
@@ -236,14 +286,17 @@ class BlockTable:
             keep += len(kept.rstrip(b"\0"))
         self._unname(holding.hashes[keep:])
         self.places -= len(holding.states) - keep
-        del holding.hashes[keep:], holding.states[keep:]
+        holding.hashes = holding.hashes[:keep]
+        del holding.states[keep:]
         if not keep:
-            del self._by_use[holding], holding.run.holdings[self]
+            del self._by_use[holding.number], holding.run.holdings[self]
             if self._eroding and self._eroding[0] is holding:
                 self._eroding = None
         self.tree.prune(holding.run)
+        if sys.getsizeof(self._by_hash) > _MAX_ENTRY_BYTES * len(self._by_hash):
+            self._by_hash = dict(self._by_hash)
 
-    def _unname(self, hashes: list[EngineHash | None]) -> None:
+    def _unname(self, hashes: Sequence[EngineHash | None]) -> None:
         _pop_all(self._by_hash, hashes)
         if self._spares:
             _pop_all(self._spares, hashes)
@@ -251,10 +304,11 @@ class BlockTable:
     def _holding(self, run: Run) -> Holding:
         holding = run.holdings.get(self)
         if holding is None:
-            holding = run.holdings[self] = Holding(run)
-            self._by_use[holding] = None
+            self._last_number += 1
+            holding = Holding(run, self._last_number)
+            run.holdings[self] = self._by_use[holding.number] = holding
         else:
-            self._by_use.move_to_end(holding)
+            self._by_use.move_to_end(holding.number)
         return holding
 
 

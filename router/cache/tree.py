@@ -5,7 +5,7 @@ a prompt that diverges in the middle of one branches off at that position. A blo
 its place for life, and whatever points at it stays right.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from router.cache.keys import Geometry
@@ -14,6 +14,7 @@ from router.protocol.layout import TOKEN_BYTES
 
 # Bounds the search for a hash within a run, and the cost of resizing one.
 MAX_RUN_BLOCKS = 256
+_FEW_FORKS = 4
 
 # The states of a block. A vouched one is known to be there, but no event has announced it.
 ABSENT, ANNOUNCED, VOUCHED = 0, 1, 2
@@ -24,9 +25,9 @@ class Holding:
     """One backend's record of the leading blocks of a run."""
 
     run: "Run"
-    hashes: list[EngineHash | None] = field(default_factory=list)
+    number: int
+    hashes: tuple[EngineHash | None, ...] = ()  # the garbage collector would walk a list
     states: bytearray = field(default_factory=bytearray)
-    next_removal: int = -1  # a guess: engines evict from the tail to the head
     removed_at: int = 0
 
 
@@ -73,19 +74,25 @@ class PrefixTree:
     def match(self, key: bytes, blocks: int) -> TreeMatch:
         found = TreeMatch(self.walk(key, blocks), {}, {}, {})
         held, claimed, whole = found.held, found.claimed, found.claimed_whole
+        unbroken: Iterable[Hashable] = found.path[0][0].holdings if found.path else ()
+        reach = 0
         for run, _, end in found.path:
-            depth = run.depth
-            for owner, holding in run.holdings.items():
-                if not depth or held.get(owner) == depth:
-                    gap = holding.states.find(ABSENT, 0, end)
-                    if gap < 0:
-                        gap = len(holding.states)
-                    held[owner] = depth + (gap if gap < end else end)
+            depth, holdings, arrived = run.depth, run.holdings, unbroken
+            reach, unbroken = depth + end, []
+            for owner in arrived:
+                states = holdings[owner].states if owner in holdings else b""
+                if len(states) >= end and (ABSENT not in states or ABSENT not in states[:end]):
+                    unbroken.append(owner)
+                else:
+                    held[owner] = depth + (
+                        states.index(ABSENT) if ABSENT in states else len(states)
+                    )
             for claim, claim_end in run.claims.items():
                 covered = depth + min(end, claim_end)
                 claimed[claim.owner] = max(covered, claimed.get(claim.owner, 0))
                 if covered == claim.blocks:
                     whole[claim.owner] = max(covered, whole.get(claim.owner, 0))
+        held.update(dict.fromkeys(unbroken, reach))
         return found
 
     def walk(
@@ -97,7 +104,7 @@ class PrefixTree:
         path: Path = []
         offset, stop = 0, blocks * width
         while True:
-            end = begin + self._shared_blocks(run.content, begin * width, key, offset, stop)
+            end = begin + self._shared_blocks(run, begin, key, offset, stop)
             offset += (end - begin) * width
             child = None
             if offset < stop:
@@ -118,13 +125,31 @@ class PrefixTree:
                 run.branches.setdefault(end, {})[first] = child
             run, begin = child, 0
 
-    def _shared_blocks(
-        self, content: bytearray, start: int, key: bytes, offset: int, stop: int
-    ) -> int:
-        width = self.width
+    def extend(self, run: Run, begin: int, key: bytes) -> bool:
+        """Adds `key` at `begin`, if that is the run's end and nothing else continues there."""
+        size = begin * self.width
+        if size != len(run.content) or begin in run.branches:
+            return False
+        if size + len(key) > MAX_RUN_BLOCKS * self.width:
+            return False
+        run.content += key
+        return True
+
+    def _shared_blocks(self, run: Run, begin: int, key: bytes, offset: int, stop: int) -> int:
+        width, content = self.width, run.content
+        start = begin * width
         most = min(len(content) - start, stop - offset) // width
         if not most or key.startswith(content[start : start + most * width], offset):
             return most
+        if len(run.branches) <= _FEW_FORKS:  # then it pays to try them before a search
+            for fork, siblings in run.branches.items():
+                at = offset + (fork - begin) * width
+                if (
+                    fork >= begin
+                    and key[at : at + width] in siblings
+                    and key.startswith(content[start : fork * width], offset)
+                ):
+                    return fork - begin
         same, differs = 0, most
         while differs - same > 1:
             middle = (same + differs) // 2

@@ -4,12 +4,15 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 _ANY_HOST = re.compile(r"tcp://(?:\*|0\.0\.0\.0|\[?::\]?):(\d+)")
+_MAX_REQUESTS = 1 << 30
+
+_Page = TypeVar("_Page")
 
 
 class ModelCard(msgspec.Struct, frozen=True):
@@ -57,13 +60,13 @@ class CacheConfig:
 
 def parse_models(reply: bytes) -> list[tuple[ModelCard, dict[str, Any]]]:
     """Each card, and all that the engine said of it. Raises ValueError."""
-    listed = msgspec.json.decode(reply, type=_ModelList).data
+    listed = _decode(reply, _ModelList).data
     return [(msgspec.convert(card, ModelCard), card) for card in listed]
 
 
 def parse_version(reply: bytes) -> str:
     """Without the build, such as `+cpu`, which has no effect on layouts. Raises ValueError."""
-    return msgspec.json.decode(reply, type=_Version).version.partition("+")[0]
+    return _decode(reply, _Version).version.partition("+")[0]
 
 
 def parse_event_sources(reply: bytes, host: str) -> dict[int, EventSource]:
@@ -74,8 +77,15 @@ def parse_event_sources(reply: bytes, host: str) -> dict[int, EventSource]:
             _reachable(source.replay_endpoint, host) if source.replay_endpoint else None,
             source.topic,
         )
-        for rank, source in msgspec.json.decode(reply, type=dict[int, EventSource]).items()
+        for rank, source in _decode(reply, dict[int, EventSource]).items()
     }
+
+
+def _decode(reply: bytes, shape: type[_Page]) -> _Page:
+    try:
+        return msgspec.json.decode(reply, type=shape)
+    except RecursionError:
+        raise ValueError("JSON is nested too deeply") from None
 
 
 def _reachable(endpoint: str, host: str) -> str:
@@ -91,10 +101,10 @@ def parse_metrics(page: bytes) -> EngineMetrics:
         return metrics.ranks.setdefault(_whole_number(labels.get("engine")) or 0, RankMetrics())
 
     for labels, value in _samples(page, b"vllm:num_requests_running"):
-        rank(labels).running = int(value)
+        rank(labels).running = min(int(value), _MAX_REQUESTS)
         metrics.model = labels.get("model_name")
     for labels, value in _samples(page, b"vllm:num_requests_waiting"):
-        rank(labels).waiting = int(value)
+        rank(labels).waiting = min(int(value), _MAX_REQUESTS)
     for labels, value in _samples(page, b"vllm:kv_cache_usage_perc"):
         rank(labels).kv_usage = min(1.0, value)
     for labels, value in _samples(page, b"vllm:engine_sleep_state"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.cache import backend
+from router.cache import adoption
 from router.cache.orphans import Orphanage
 from router.protocol.layout import Prompt
 from tests.cache.model import BLOCK, Rig, layout_of, removed, side_stored, span
@@ -202,7 +202,7 @@ def test_a_flood_of_orphans_costs_a_bounded_number_of_tries(monkeypatch):
         rig.send(layout_of([7] * 4000, salt=str(number)))
     monkeypatch.setattr(Orphanage, "link_at_end", lambda *_: tries.append(1))
     rig.publish(*(["BlockStored", [n], -n, [7] * BLOCK, BLOCK] for n in range(1, 3000)))
-    assert 0 < len(tries) <= backend.MAX_ADOPTION_TRIES
+    assert 0 < len(tries) <= adoption.MAX_TRIES
     tries.clear()
     first.learn(question(2), rig.now)
-    assert 0 < len(tries) <= backend.MAX_ADOPTION_TRIES
+    assert 0 < len(tries) <= adoption.MAX_TRIES

@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from router.protocol import status
+
+PAGE = b"""# HELP vllm:num_requests_running Requests in a batch.
+vllm:num_requests_running{engine="0",model_name="a}b"} 2.0
+vllm:num_requests_running{engine="1",model_name="a}b"} 0.0
+vllm:num_requests_waiting{engine="1"} 3.0 1700000000
+vllm:num_requests_waiting_by_reason{engine="1"} 9.0
+vllm:kv_cache_usage_perc{engine="0"} 0.25
+vllm:engine_sleep_state{engine="1",sleep_state="awake"} 0.0
+vllm:engine_sleep_state{engine="1",sleep_state="discard_all"} 1.0
+vllm:cache_config_info{block_size="32",enable_prefix_caching="True",num_gpu_blocks="None"} 1.0
+process_start_time_seconds 1.7e+09"""
+
+
+def test_metrics_are_read_by_rank():
+    ranks = {0: status.RankMetrics(2, 0, 0.25), 1: status.RankMetrics(0, 3, awake=False)}
+    assert status.parse_metrics(PAGE) == status.EngineMetrics(ranks, "a}b", 1.7e9)
+
+
+def test_the_cache_config_is_read_as_far_as_it_is_known():
+    assert status.parse_cache_config(PAGE) == status.CacheConfig(32, None, True, False)
+    assert status.parse_cache_config(PAGE + b"\nvllm:spec_decode_num_drafts 0").speculates
+    assert status.parse_cache_config(b"<html>") is None
+
+
+@pytest.mark.parametrize("figure", [b"NaN", b"+Inf", b"-1", b"", b"\xff"])
+def test_a_sample_that_is_no_count_is_left_out(figure):
+    assert status.parse_metrics(b"vllm:num_requests_waiting " + figure).ranks == {}
+
+
+def test_a_count_beyond_reason_stays_fit_for_arithmetic():
+    page = b"vllm:num_requests_waiting 1e308\nvllm:num_requests_running 1e308"
+    assert status.parse_metrics(page).ranks[0] == status.RankMetrics(2**30, 2**30)
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "host", "reachable"),
+    [
+        ("tcp://*:5557", "engine", "tcp://engine:5557"),
+        ("tcp://0.0.0.0:5557", "::1", "tcp://[::1]:5557"),
+        ("tcp://[::]:5557", "engine", "tcp://engine:5557"),
+        ("tcp://127.0.0.2:5557", "engine", "tcp://127.0.0.2:5557"),
+    ],
+)
+def test_a_wildcard_endpoint_gets_the_engines_host(endpoint, host, reachable):
+    reply = json.dumps({"1": {"endpoint": endpoint, "replay_endpoint": endpoint}}).encode()
+    assert status.parse_event_sources(reply, host) == {1: status.EventSource(reachable, reachable)}
+
+
+def test_versions_and_model_cards():
+    assert status.parse_version(b'{"version": "0.32.0+cpu"}') == "0.32.0"
+    card = {"id": "lora", "root": "/lora", "parent": "base", "max_model_len": None}
+    [(parsed, whole)] = status.parse_models(json.dumps({"data": [card]}).encode())
+    assert (parsed, whole) == (status.ModelCard("lora", "/lora", "base"), card)
+
+
+@pytest.mark.parametrize(
+    "parse",
+    [status.parse_models, status.parse_version, lambda page: status.parse_event_sources(page, "h")],
+)
+@pytest.mark.parametrize(
+    "page", [b"", b"[]", b'{"data": [{}]}', b'{"0": {"x":' + b"[" * 99_999], ids=len
+)
+def test_a_page_of_another_shape_raises_value_error(parse, page):
+    with pytest.raises(ValueError, match=r"JSON|Expected|missing|truncated"):
+        parse(page)

@@ -1,3 +1,6 @@
+import io
+import json
+
 from router.proxy import upstream
 from tests.support.prompts import chat
 from tests.support.replies import answer
@@ -10,8 +13,10 @@ def connections(backend):
 async def test_one_connection_serves_request_after_request(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)
-    for body in (chat(), chat(stream=True), chat("word " * 300_000), chat()):
+    for body in (chat(), chat(stream=True), chat()):
         assert (await router.post(body)).status == 200
+    large = io.BytesIO(json.dumps(chat("word " * 300_000)).encode())
+    assert [(await router.post(body)).status for body in (large, chat())] == [200, 200]
     assert connections(backend) == 1
 
 

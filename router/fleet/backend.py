@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -59,6 +60,7 @@ class Backend:
         self.ranks = {0: Rank(0, links.index)}
         self.notices = Notices(url)
         self.healthy = False
+        self.expects_cache = True  # an engine that only encodes has none
         self.probed = asyncio.Event()
         self._links = links
         self._served_name: str | None = None  # from its metrics
@@ -68,6 +70,7 @@ class Backend:
         self._breaker = Breaker(LONGEST_EJECTION_S)
         self._streak = 0  # probes in a row that contradict `healthy`
         self._has_served = False
+        self._returned_at = 0.0
         self._refused = False
         self._closed = False
         self._identify_at = 0.0
@@ -104,16 +107,17 @@ class Backend:
             self._update()
             self._recheck()
 
-    def note_failure(self) -> None:
-        """For a request that failed here and then succeeded elsewhere."""
+    def note_failure(self, failed_at: float = math.inf) -> None:
+        """For a request that failed here and then succeeded elsewhere, perhaps much later."""
+        if self._refused or not self.healthy or failed_at < self._returned_at:
+            return  # the probes have dealt with that outage
         self._breaker.fail(time.monotonic())
         if self._breaker.tripped:
             self.notices.warn("failing", "fails requests that others serve, so it gets fewer.")
             self._update()
 
     def note_success(self) -> None:
-        if self._breaker.tripped:
-            self.notices.clear("failing")
+        self.notices.clear("failing")
         self._breaker.succeed()
 
     async def refresh(self) -> None:
@@ -150,7 +154,8 @@ class Backend:
                 await self._identify_anew()
             if is_returning:
                 await self._catch_up()
-                self._refused = False
+                self._refused, self._returned_at = False, time.monotonic()
+                self.note_success()
         except NETWORK_ERRORS as error:
             self._refused |= isinstance(error, CONNECT_ERRORS)
             self._identify_at = 0.0
@@ -165,7 +170,6 @@ class Backend:
         elif not problem and self._streak >= (SUCCESSES_TO_RETURN if self._has_served else 1):
             self.healthy, self._streak, self._has_served = True, 0, True
             self.notices.clear("down")
-            self._breaker.succeed()
             log.info("%s is up, and serves %s", self.url, ", ".join(self.model_names) or "?")
 
     async def _catch_up(self) -> None:
@@ -236,9 +240,13 @@ class Backend:
     def _advise(self, has_events: bool, caches: bool) -> None:
         warn_while = self.notices.warn_while
         warn_while(self.identity.needs_key, "key", "will not list its models: set backend_api_key.")
-        warn_while(not caches, "caching", "caches nothing: remove --no-enable-prefix-caching.")
         warn_while(
-            caches and not has_events,
+            self.expects_cache and not caches,
+            "caching",
+            "caches nothing: remove --no-enable-prefix-caching.",
+        )
+        warn_while(
+            self.expects_cache and caches and not has_events,
             "events",
             "publishes no KV events, so its cache is estimated from routing history. "
             "For exact predictions, start it with --kv-events-config.",

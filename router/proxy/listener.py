@@ -15,12 +15,12 @@ from aiohttp import HttpVersion11, StreamReader, web
 
 from router.fleet.notices import log
 from router.protocol.errors import ApiError
+from router.proxy.acceptor import Acceptor
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 # Longer than load balancers keep theirs, so that they never send on a connection as it closes.
 KEEP_ALIVE_S = 3630.0
-BACKLOG = 4096
 MAX_HEADER_BYTES = 32768
 _TIMED_OUT = ApiError(408, "slow_client", "The headers took too long to arrive.").body("/")
 _TIMED_OUT_REPLY = (
@@ -91,7 +91,7 @@ class Listener:
         self._header_s = header_s
         self._refusals = refusals
         self._server = web.Server(self._handle, handler_cancellation=True)
-        self._socket: asyncio.Server | None = None
+        self._acceptor: Acceptor | None = None
 
     @contextlib.asynccontextmanager
     async def listening(
@@ -113,18 +113,18 @@ class Listener:
             return made
 
         try:
-            self._socket = await loop.create_server(
-                connection, host, port, ssl=tls, backlog=BACKLOG
-            )
-        except OSError as error:
-            raise ListenError(f"cannot listen on {host}:{port} ({error.strerror})") from None
-        self.port = self._socket.sockets[0].getsockname()[1]
+            acceptor = self._acceptor = Acceptor(host, port, connection, tls, self._header_s)
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", "not a host name").partition(" (")[0]
+            raise ListenError(f"cannot listen on {host}:{port} ({cause})") from None
+        self.port = acceptor.port
         sweeper = asyncio.create_task(self._cut_slow_headers())
         try:
             yield
         finally:
             sweeper.cancel()
-            self._socket.close()
+            acceptor.close()
+            await acceptor.abandon_handshakes()
             for open_connection in self._connections():
                 if open_connection.transport:
                     open_connection.transport.abort()
@@ -141,8 +141,8 @@ class Listener:
         first = [one for one in self._connections() if one.is_answering]
         while any(one.is_answering for one in first):
             await asyncio.sleep(0.02)
-        if self._socket:
-            self._socket.close()
+        if self._acceptor:
+            self._acceptor.close()
         await asyncio.sleep(0.02)
         while any(_has_work(one) for one in self._connections()):
             await asyncio.sleep(0.02)

@@ -3,6 +3,7 @@
 Each message, in either direction, is two lengths, a pickle, and a body.
 """
 
+import os
 import pickle
 import struct
 import sys
@@ -14,6 +15,7 @@ LENGTHS = struct.Struct("<QQ")
 
 
 def main() -> None:
+    os.nice(10)  # where it shares a core with the router, open streams come first
     source, sink = sys.stdin.buffer, sys.stdout.buffer
     while len(lengths := source.read(LENGTHS.size)) == LENGTHS.size:
         pickle_bytes, body_bytes = LENGTHS.unpack(lengths)

@@ -1,6 +1,5 @@
 """Bad input gets an error that names the cause. Whatever vLLM would accept gets through."""
 
-import io
 import json
 
 import pytest
@@ -143,7 +142,7 @@ async def test_fields_that_steer_engines_are_refused_by_name(start_backend, star
         padded = text[:-1] + " " * (1 << 20) + "}"
         spellings = (text.replace("_params", "_p\\u0061rams"), text[:-1] + ',"a":NaN}', padded)
         for body in (text.encode(), text.encode("utf-16"), *map(str.encode, spellings)):
-            reply = await router.post(io.BytesIO(body), path)
+            reply = await router.post(body, path)
             assert reply.status == 400
             assert f"`{name}`" in reply.error
     assert (backend.count(), backend.count("render")) == (0, 0)

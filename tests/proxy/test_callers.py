@@ -1,6 +1,6 @@
 """Keys, tenants, TLS, and what stays secret."""
 
-import io
+import contextlib
 import json
 import logging
 import ssl
@@ -98,7 +98,7 @@ async def test_each_tenant_has_its_own_media_uuids(start_backend, start_router, 
     router = await start_router(backend, tenants=TENANTS, mode="always")
     body = chat([media_part("A" * padding, uuid="photo")], z=1, a=2)
     for key in ("red-key", "blue-key", "red-key"):
-        reply = await router.post(io.BytesIO(json.dumps(body).encode()), CHAT, bearer(key))
+        reply = await router.post(json.dumps(body).encode(), CHAT, bearer(key))
         assert reply.status == 200
 
     red, blue, red_again = uuids = [
@@ -146,7 +146,9 @@ async def test_tls_on_both_sides(start_backend, start_router, authority, tmp_pat
     authority.cert_pem.write_to_path(files["backend_ca_file"])
     backend = await start_backend(tls=serving)
     backend.store(P)
-    router = await start_router(backend, tls=files, trust=trusting, mode="always")
+    router = await start_router(
+        backend, tls=files, trust=trusting, mode="always", limits={"header_s": 0.5}
+    )
 
     reply = await router.post({**P, "stream": True})
 
@@ -154,6 +156,9 @@ async def test_tls_on_both_sides(start_backend, start_router, authority, tmp_pat
     assert reply.backend.startswith("https://")
     with pytest.raises(aiohttp.ClientError):
         await router.http.get(router.url.replace("https", "http") + "/health")
+    async with raw.connection(router) as (never_greeted, _):
+        with contextlib.suppress(ConnectionError):
+            assert await never_greeted.read() == b""
 
 
 async def test_a_backend_with_an_unknown_certificate_gets_nothing(

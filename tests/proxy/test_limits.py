@@ -1,9 +1,10 @@
 """Large bodies, and the limits on size, memory and time."""
 
-import io
+import errno
 import json
 import os
 import signal
+import socket
 
 import pytest
 
@@ -33,7 +34,7 @@ def idle_worker(router):
     return router.inside.parts.reader._idle[-1]
 
 
-@pytest.mark.parametrize("wrap", [io.BytesIO, in_chunks])
+@pytest.mark.parametrize("wrap", [bytes, in_chunks])
 async def test_thirty_mebibytes_pass_with_default_settings(start_backend, start_router, wrap):
     backend = await start_backend()
     router = await start_router(backend, mode="always")
@@ -50,21 +51,21 @@ async def test_thirty_mebibytes_pass_with_default_settings(start_backend, start_
 async def test_a_large_body_is_routed_like_a_small_one(start_backend, start_router):
     router = await start_router(await start_backend(), await start_backend())
     body = with_image(2 * MIB)
-    first, second = await router.post(io.BytesIO(body)), await router.post(io.BytesIO(body))
+    first, second = await router.post(body), await router.post(body)
     assert (second.backend, second.predicted, second.basis) == (first.backend, 128, "exact")
     for broken, status in ((body[:-1], 400), (body.replace(b"mock", b"mokc", 1), 404)):
-        assert (await router.post(io.BytesIO(broken))).status == status
+        assert (await router.post(broken)).status == status
     await router.drained()
 
 
 async def test_other_requests_go_on_while_a_large_body_is_parsed(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)
-    await router.post(io.BytesIO(of_size(2 * MIB)))
+    await router.post(of_size(2 * MIB))
     pid = idle_worker(router).pid
     os.kill(pid, signal.SIGSTOP)
     try:
-        (large,) = in_background([router.post(io.BytesIO(of_size(2 * MIB)))])
+        (large,) = in_background([router.post(of_size(2 * MIB))])
         await eventually(lambda: router.metric("body_bytes"), 2 * MIB)
         assert (await router.get("/health")).status == 200
         assert (await router.post(chat())).status == 200
@@ -74,27 +75,27 @@ async def test_other_requests_go_on_while_a_large_body_is_parsed(start_backend, 
     finally:
         os.kill(pid, signal.SIGCONT)
     body = with_image(2 * MIB)
-    assert (await router.post(io.BytesIO(body))).status == 200
+    assert (await router.post(body)).status == 200
     assert backend.seen()[-1].body == body
 
 
 async def test_a_worker_that_died_is_replaced(start_backend, start_router, caplog):
     router = await start_router(await start_backend())
-    await router.post(io.BytesIO(of_size(2 * MIB)))
+    await router.post(of_size(2 * MIB))
     worker = idle_worker(router)
     worker.kill()
     await worker.wait()
-    assert (await router.post(io.BytesIO(of_size(2 * MIB)))).status == 200
+    assert (await router.post(of_size(2 * MIB))).status == 200
     assert "parsing in place" not in caplog.text
 
 
 async def test_a_worker_that_dies_at_its_work_fails_no_request(start_backend, start_router):
     router = await start_router(await start_backend())
-    await router.post(io.BytesIO(of_size(2 * MIB)))
+    await router.post(of_size(2 * MIB))
     worker = idle_worker(router)
     worker.send_signal(signal.SIGSTOP)
     try:
-        (reply,) = in_background([router.post(io.BytesIO(of_size(2 * MIB)))])
+        (reply,) = in_background([router.post(of_size(2 * MIB))])
         await eventually(lambda: router.metric("body_bytes"), 2 * MIB)
     finally:
         worker.kill()
@@ -180,6 +181,20 @@ async def test_the_header_limit_spares_idle_connections_and_long_requests(
         gate.set()
         idle_writer.write(raw.head("/health", "GET"))
         assert [(await raw.read_reply(reader)).status for reader in (waiting, idle)] == [200, 200]
+
+
+async def test_out_of_file_descriptors_the_router_warns_and_then_accepts_again(
+    start_backend, start_router, monkeypatch, caplog
+):
+    def no_descriptor(listening):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    router = await start_router(await start_backend())
+    with monkeypatch.context() as patch:
+        patch.setattr(socket.socket, "accept", no_descriptor)
+        (reply,) = in_background([router.get("/health")])
+        await eventually(lambda: "raise ulimit -n" in caplog.text)
+    assert (await reply).status == 200
 
 
 async def test_a_slow_upload_gets_408(start_backend, start_router):

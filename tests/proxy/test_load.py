@@ -2,6 +2,8 @@
 
 import asyncio
 import resource
+import select
+import socket
 from collections import Counter
 
 import pytest
@@ -145,26 +147,23 @@ async def test_five_hundred_streams_are_open_upstream_at_once(start_backend, sta
     await router.drained()
 
 
-async def test_a_popular_prefix_spreads_and_its_conversations_stay_put(start_engine, start_router):
-    engines = [await start_engine(speed=20) for _ in range(4)]
-    router = await start_router(*engines)
+async def test_a_popular_prefix_spreads_and_its_conversations_stay_put(start_backend, start_router):
+    backends = [await start_backend() for _ in range(4)]
     system = words(500, "rule")
-    await router.post(chat(system, max_tokens=1))
-
-    async def converse(number):
-        turns, places = [f"{system} {words(300, f'c{number}x')}"], []
-        for turn in range(3):
-            reply = await router.post(chat(*turns, max_tokens=10, stream=True))
-            places.append(reply.backend)
-            turns += ["Yes.", words(20, f"t{turn}x")]
-        return places
-
-    conversations = await asyncio.gather(*map(converse, range(64)))
-
-    served = Counter(place for places in conversations for place in places)
-    assert max(served.values()) <= 1.5 * 64 * 3 / 4
-    stays = [places[turn] in places[:turn] for places in conversations for turn in (1, 2)]
-    assert sum(stays) >= 0.7 * len(stays)
+    backends[0].store(chat(system))
+    router = await start_router(*backends)
+    conversations = [[f"{system} {words(300, f'c{number}x')}"] for number in range(64)]
+    places = []
+    for _ in range(3):
+        gates = [backend.hold("generate") for backend in backends]
+        replies = in_background(router.post(chat(*turns, stream=True)) for turns in conversations)
+        await eventually(lambda: sum(spread(backends)), 64)
+        assert max(spread(backends)) <= 1.5 * 64 / 4
+        for gate in gates:
+            gate.set()
+        places.append([(await reply).backend for reply in replies])
+        conversations = [[*turns, "Yes.", words(20)] for turns in conversations]
+    assert sum(len(set(its_places)) == 1 for its_places in zip(*places, strict=True)) >= 0.7 * 64
 
 
 async def test_a_burst_with_equal_credit_is_shared_equally(start_backend, start_router):
@@ -198,3 +197,18 @@ async def test_sessions_that_never_overlap_use_both_backends_and_keep_their_own(
         homes[first.backend] += 1
     assert len(homes) == 2
     assert min(homes.values()) >= 30
+
+
+async def test_a_burst_of_connections_is_accepted_within_a_few_turns_of_the_loop(
+    start_backend, start_router, stack
+):
+    """A busy loop's turn takes many milliseconds, so one connection a turn would be too few."""
+    router = await start_router(await start_backend())
+    clients = []
+    for _ in range(50):
+        address = ("127.0.0.1", router.inside.main.port)
+        clients.append(stack.enter_context(socket.create_connection(address)))
+        clients[-1].sendall(raw.head("/health", "GET"))
+    for _ in range(25):
+        await asyncio.sleep(0)
+    assert len(select.select(clients, [], [], 0)[0]) == 50

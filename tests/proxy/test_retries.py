@@ -123,6 +123,28 @@ async def test_a_backend_that_fails_what_others_serve_is_rested_and_tried_again(
     assert await router.state(broken, "warnings") == []
 
 
+async def test_what_a_kill_cost_is_not_held_against_the_restarted_backend(
+    start_backend, start_router, caplog
+):
+    killed, spare = await start_backend(), await start_backend()
+    router = await start_router(killed, spare, policy="round-robin")
+    killed.hold("generate")
+    gate = spare.hold("generate")
+    replies = in_background(router.post(chat()) for _ in range(8))
+    await eventually(killed.open, 4)
+    await killed.stop()
+    await eventually(spare.open, 8)
+    await eventually(lambda: router.state(killed, "healthy"), False)
+    await killed.start()
+    await eventually(lambda: router.state(killed, "healthy"))
+
+    gate.set()
+
+    assert {(await reply).status for reply in replies} == {200}
+    assert await router.state(killed, "healthy")
+    assert "fails requests" not in caplog.text
+
+
 async def test_a_reused_connection_that_is_reset_costs_no_request(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)

@@ -85,6 +85,7 @@ class MockBackend:
         self.caches = True
         self.reports_cached_tokens = True
         self.other_requests = 0  # the running requests of other routers, in its metrics
+        self.waiting = 0  # the requests that its metrics show as queued
         self.render = functools.partial(render, media_tokens=MEDIA_TOKENS)  # body to `Rendered`
         self.always = {}
         self.ranks = list(ranks)
@@ -256,7 +257,7 @@ class MockBackend:
             labels = f'engine="{rank}",model_name="{self.model}"'
             lines += [
                 f"vllm:num_requests_running{{{labels}}} {running}",
-                f"vllm:num_requests_waiting{{{labels}}} 0",
+                f"vllm:num_requests_waiting{{{labels}}} {self.waiting}",
                 f"vllm:kv_cache_usage_perc{{{labels}}} 0",
                 f'vllm:engine_sleep_state{{{labels},sleep_state="awake"}} {int(self.awake)}',
                 f'vllm:cache_config_info{{block_size="{self.block_size}",engine="{rank}",'

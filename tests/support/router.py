@@ -1,5 +1,6 @@
 """A running router, as its clients and its operator see it."""
 
+import io
 import json
 from dataclasses import dataclass
 
@@ -50,6 +51,8 @@ class RouterClient:
     def open(self, body, path=CHAT, headers=None):
         """For `async with` or `await`: the reply, with its body unread. `body` is bytes or JSON."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
+        if isinstance(data, bytes) and len(data) > 1 << 19:  # aiohttp warns of large bytes
+            data = io.BytesIO(data)
         return self.http.post(self.url + path, data=data, headers={**JSON, **(headers or {})})
 
     async def post(self, body, path=CHAT, headers=None):

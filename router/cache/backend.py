@@ -23,7 +23,7 @@ MAX_GROUPS = 64
 MAX_TIER_BLOCKS = 1_000_000
 SKIP_REASONS = ("corrupt", "unknown_type", "malformed", "partial_block", "unknown_parent")
 
-_GPU = (None, "GPU", "gpu")
+_GPU = ("GPU", None, "gpu")
 
 
 class BackendCache:
@@ -104,7 +104,8 @@ class BackendCache:
         evicted: list[EngineHash] = []  # engines send an event for each, but evict whole chains
         for event in events:
             if type(event) is BlockRemoved:
-                if event.medium in _GPU and event.group_idx in (self._lead_group, None):
+                group = event.group_idx
+                if (group == self._lead_group or group is None) and event.medium in _GPU:
                     evicted += event.block_hashes
                 else:
                     self._remove_elsewhere(event)
@@ -141,14 +142,14 @@ class BackendCache:
 
     def _append(self, event: BlockStored) -> bool:
         """The shortcut for most stores: plain blocks at the end of a run. False for any other."""
-        block_tokens, lookahead = self.geometry
+        block_tokens = self.geometry.block_tokens
         hashes, parent = event.block_hashes, event.parent_block_hash
         if (
             (event.group_idx or 0) != self._lead_group
             or event.medium not in _GPU
             or event.block_size != block_tokens
             or len(event.token_ids) != len(hashes) * block_tokens
-            or lookahead
+            or self.geometry.lookahead_tokens
             or any(event.extra_keys or ())
             or parent in hashes
         ):

@@ -81,14 +81,15 @@ class BlockTable:
         run, begin = holding.run, len(holding.hashes)
         if not hashes or not self.tree.extend(run, begin, key):
             return None
+        count, number, by_hash = len(hashes), holding.number, self._by_hash
         holding.hashes += tuple(hashes)
-        holding.states += _ANNOUNCED * len(hashes)
+        holding.states += _ANNOUNCED * count
         for block_hash in hashes:
-            self._by_hash[block_hash] = holding.number
-        self._by_use.move_to_end(holding.number)
-        self.blocks += len(hashes)
-        self.places += len(hashes)
-        return [(run, begin, begin + len(hashes))]
+            by_hash[block_hash] = number
+        self._by_use.move_to_end(number)
+        self.blocks += count
+        self.places += count
+        return [(run, begin, begin + count)]
 
     def store(self, path: Path, hashes: Sequence[EngineHash], state: int = ANNOUNCED) -> None:
         """ABSENT records where the hashes belong without crediting them."""
@@ -254,6 +255,8 @@ class BlockTable:
             self._trim(holding)
 
     def clear(self) -> None:
+        if not self._offloaded:
+            self._by_hash = {}  # quicker than one by one
         for holding in list(self._by_use.values()):
             self._empty(holding, 0)
             self._trim(holding)

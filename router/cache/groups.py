@@ -7,7 +7,7 @@ though: the full-attention group says which hashes a prompt has, and these sets 
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import or_
 
@@ -122,6 +122,18 @@ class Tier:
     # OffloadingConnector reports even a whole prompt as a hit. Its events have no block size.
     loads_last_block: bool = False
 
+    def reach(
+        self, hashes: Hashes, blocks: int, readable: int, faster: Container[EngineHash | None]
+    ) -> int:
+        """Where a hit of `blocks` ends with this tier's chunks, or a `faster` tier takes over."""
+        chunk = self.chunk_blocks or 1
+        limit = len(hashes) if self.loads_last_block else min(readable, len(hashes))
+        for last in range(blocks - blocks % chunk + chunk - 1, limit, chunk):
+            if hashes[last] not in self.hashes or (faster and hashes[last] in faster):
+                break
+            blocks = last + 1
+        return blocks
+
 
 class Tiers:
     """The full-attention blocks that were offloaded. As a collection, their hashes."""
@@ -137,16 +149,12 @@ class Tiers:
         """How far the tiers continue a hit of `blocks`, and how many blocks come from storage."""
         from_storage = 0
         while True:
-            for tier in (self.cpu, self.storage):
-                chunk = tier.chunk_blocks or 1
-                end = blocks - blocks % chunk + chunk
-                limit = len(hashes) if tier.loads_last_block else min(readable, len(hashes))
-                if end <= limit and hashes[end - 1] in tier.hashes:
-                    from_storage += end - blocks if tier is self.storage else 0
-                    blocks = end
-                    break
-            else:
+            blocks = self.cpu.reach(hashes, blocks, readable, ())
+            reach = self.storage.reach(hashes, blocks, readable, self.cpu.hashes)
+            if reach == blocks:
                 return blocks, from_storage
+            from_storage += reach - blocks
+            blocks = reach
 
     def __contains__(self, block_hash: object) -> bool:
         return block_hash in self.cpu.hashes or block_hash in self.storage.hashes

@@ -1,6 +1,7 @@
 """vLLM's KV event batches. Events are maps today, and were arrays before."""
 
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -66,10 +67,10 @@ _ARRAY_FIELDS = 11
 _DECODE_ERRORS = (ValueError, TypeError, OverflowError, RecursionError)
 
 
-def decode_batch(payload: bytes) -> list[Event]:
+def decode_batch(payload: bytes) -> Sequence[Event]:
     """Never raises, and one bad event costs none of its neighbours."""
     try:
-        return list(_decode_batch(payload).events)
+        return _decode_batch(payload).events
     except _DECODE_ERRORS:
         pass
     try:

@@ -62,7 +62,7 @@ def start_router(stack):
             "mode": mode,
             **settings.pop("render", {}),
         }
-        urls = [backend.url for backend in backends]
+        urls = [{"url": one.url, **getattr(one, "settings", {})} for one in backends]
         checked = Settings(backends=urls, render=render, port=0, admin_port=0, **settings)
         router = await stack.enter_async_context(running_router(checked, intervals))
         session = aiohttp.ClientSession(

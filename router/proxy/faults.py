@@ -1,5 +1,7 @@
 """What has gone wrong for one request, and where it may still go."""
 
+import time
+
 from router.fleet.backend import Backend
 from router.policy.target import Target
 from router.protocol.errors import ApiError
@@ -19,6 +21,7 @@ class BackendFaultError(Exception):
         self.backend = backend
         self.reason = reason
         self.problem = problem
+        self.at = time.monotonic()
 
 
 class Faults(list[BackendFaultError]):
@@ -51,4 +54,4 @@ class Faults(list[BackendFaultError]):
         """Only another's success shows that a failure was not the request's own doing."""
         for fault in self:
             if fault.backend is not succeeded and fault.reason in ("status", "disconnected"):
-                fault.backend.note_failure()
+                fault.backend.note_failure(fault.at)

@@ -59,6 +59,8 @@ class Roster:
         async with self._changing:
             self.members = {member.url: member for member in members}
             await self._fleet.keep(self.members)
+            for url, member in self.members.items():
+                self._fleet.backends[url].expects_cache = member.role != "encode"
             endpoints = {url: one.ec_events for url, one in self.members.items() if one.ec_events}
             await self._encoder_events.follow(endpoints)
 

@@ -37,8 +37,9 @@ def remember_images(backend):
     """Returns its processor caches, by kind of request. It refuses a bare `uuid` not in them."""
     caches = {"generate": set(), "render": set()}
     for kind, cache in caches.items():
+        usual = backend.always.get(kind, backend.as_usual)
 
-        async def handler(seen, cache=cache, usual=backend.always.get(kind, backend.as_usual)):
+        async def handler(seen, cache=cache, usual=usual):
             for part in parts_of(seen) if b'"image_url"' in seen.body else ():
                 if part["image_url"]:
                     cache.add(part.get("uuid"))

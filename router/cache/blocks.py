@@ -206,6 +206,7 @@ class BlockTable:
     def _vacate(self, holding: Holding, first: int, count: int = 1) -> None:
         if held := count - holding.states.count(ABSENT, first, first + count):
             holding.states[first : first + count] = bytes(count)
+            holding.run.note_loss(self)
             holding.removed_at = self.clock
             self.blocks -= held
             self._eroding = holding, first
@@ -265,6 +266,7 @@ class BlockTable:
         count = len(holding.states) - first
         self.blocks -= count - holding.states.count(ABSENT, first)
         holding.states[first:] = bytes(count)
+        holding.run.note_loss(self)
         holding.removed_at = self.clock
         if self._spares:
             _pop_all(self._spares, holding.hashes[first:])

@@ -5,7 +5,7 @@ a prompt that diverges in the middle of one branches off at that position. A blo
 its place for life, and whatever points at it stays right.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from router.cache.keys import Geometry
@@ -15,6 +15,7 @@ from router.protocol.layout import TOKEN_BYTES
 # Bounds the search for a hash within a run, and the cost of resizing one.
 MAX_RUN_BLOCKS = 256
 _FEW_FORKS = 4
+_FEW_OWNERS = 4
 
 # The states of a block. A vouched one is known to be there, but no event has announced it.
 ABSENT, ANNOUNCED, VOUCHED = 0, 1, 2
@@ -49,6 +50,13 @@ class Run:
     branches: dict[int, dict[bytes, "Run"]] = field(default_factory=dict)  # by position, then block
     holdings: dict[Hashable, Holding] = field(default_factory=dict)
     claims: dict[Claim, int] = field(default_factory=dict)
+    # Of a popular run, the owners that a match found to hold its first `intact_blocks`.
+    intact: set[Hashable] | None = None
+    intact_blocks: int = 0
+
+    def note_loss(self, owner: Hashable) -> None:
+        if self.intact:
+            self.intact.discard(owner)
 
 
 # The blocks [begin, end) of a run.
@@ -74,19 +82,21 @@ class PrefixTree:
     def match(self, key: bytes, blocks: int) -> TreeMatch:
         found = TreeMatch(self.walk(key, blocks), {}, {}, {})
         held, claimed, whole = found.held, found.claimed, found.claimed_whole
-        unbroken: Iterable[Hashable] = found.path[0][0].holdings if found.path else ()
+        unbroken = set(found.path[0][0].holdings) if found.path else set()
         reach = 0
         for run, _, end in found.path:
-            depth, holdings, arrived = run.depth, run.holdings, unbroken
-            reach, unbroken = depth + end, []
-            for owner in arrived:
-                states = holdings[owner].states if owner in holdings else b""
-                if len(states) >= end and (ABSENT not in states or ABSENT not in states[:end]):
-                    unbroken.append(owner)
-                else:
-                    held[owner] = depth + (
-                        states.index(ABSENT) if ABSENT in states else len(states)
-                    )
+            depth, reach = run.depth, run.depth + end
+            if end > run.intact_blocks and len(run.holdings) > _FEW_OWNERS:
+                run.intact, run.intact_blocks = set(), end
+            intact = run.intact if end <= run.intact_blocks else None
+            for owner in unbroken - intact if intact else list(unbroken):
+                states = run.holdings[owner].states if owner in run.holdings else b""
+                count = states.index(ABSENT) if ABSENT in states else len(states)
+                if count < end:
+                    unbroken.remove(owner)
+                    held[owner] = depth + count
+                elif intact is not None and count >= run.intact_blocks:
+                    intact.add(owner)
             for claim, claim_end in run.claims.items():
                 covered = depth + min(end, claim_end)
                 claimed[claim.owner] = max(covered, claimed.get(claim.owner, 0))

@@ -26,10 +26,11 @@ pytestmark = pytest.mark.parametrize("seed", range(12))
 
 
 @pytest.fixture(autouse=True)
-def small_limits(monkeypatch):
+def small_limits(monkeypatch, seed):
     """So that short prompts span several runs, and removed blocks are soon forgotten."""
     monkeypatch.setattr(tree, "MAX_RUN_BLOCKS", 5)
     monkeypatch.setattr(blocks, "_MIN_REMEMBERED_BLOCKS", 0)
+    monkeypatch.setattr(tree, "_FEW_OWNERS", seed % 3)
 
 
 def family(rng, vocabulary=3, count=14):

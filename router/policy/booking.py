@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from router.cache.forecast import Forecast
-from router.policy.costs import Choice, unencoded
 from router.policy.demand import Demand
 from router.policy.habits import SMOOTHING, Habits
+from router.policy.quote import Choice
 from router.policy.speeds import OVERHEAD_S, STEP_CONTEXT_TOKEN_S, STEP_S, Work, prefill_work
 from router.protocol.usage import Usage
 
@@ -112,15 +112,18 @@ class Booking:
         target.context_tokens -= self.forecast.prompt.total_tokens
         if not target.in_flight:
             target.prefilled_at = target.unseen_until = -math.inf
-            target.kv_correction = target.foreign_tokens
+            if not target.foreign:
+                target.kv_correction = target.unbooked_tokens = 0.0
         self.forecast.close(served, now)
 
     def _note_media(self) -> list[str]:
         """Returns the items that are new to the encoder. A prefix hit never reaches that."""
         target, prompt, start = self.target, self.forecast.prompt, self.forecast.hit.tokens
-        new = [item.identifier for item in unencoded(target, prompt, start, prompt.known_tokens)]
+        new = []
         for item in prompt.layout.media:
             if start - item.length < item.offset < prompt.known_tokens:
+                if item.identifier not in target.encoder:
+                    new.append(item.identifier)
                 target.encoder.store(item.identifier, item.length)
         return new
 
@@ -135,11 +138,11 @@ class Booking:
 
     def _step_work(self) -> float:
         target = self.target
-        return STEP_S + (target.context_tokens + target.foreign_tokens) * STEP_CONTEXT_TOKEN_S
+        return STEP_S + (target.context_tokens + target.unbooked_tokens) * STEP_CONTEXT_TOKEN_S
 
     def _saw_no_queue(self, lesson: _Lesson) -> bool:
         """A wait for memory, for a seat or for others' traffic says nothing about speed."""
-        return not self.target.blocked_at > lesson.sent_at - LESSON_INTERVAL_S
+        return self.target.blocked_at <= lesson.sent_at - LESSON_INTERVAL_S
 
     def _learn(self, lesson: _Lesson, usage: Usage | None, now: float) -> None:
         habits, target, fleet = self._habits, self.target, self._habits.speed

@@ -11,12 +11,13 @@ from operator import attrgetter
 from router.cache.forecast import Forecast
 from router.cache.index import CacheIndex, Hit
 from router.policy.booking import Booking
-from router.policy.costs import MAX_CROWD, Choice, Pricer, Quote, Terms
+from router.policy.costs import MAX_CROWD, Pricer
 from router.policy.demand import Demand
 from router.policy.habits import SMOOTHING, Habits
 from router.policy.queue import DEFAULT_MAX_HELD, Held, HeldQueue
+from router.policy.quote import Choice, Quote, Terms
 from router.policy.speeds import OVERHEAD_S, prefill_work
-from router.policy.target import EngineReport, Target
+from router.policy.target import REPORT_LIFE_S, EngineReport, Target
 from router.protocol.layout import Prompt
 
 POLICIES = ("cache-aware", "round-robin", "least-loaded")
@@ -30,7 +31,7 @@ MAX_RETRY_AFTER_S = 60
 # Intake is remembered for about this many requests of each target.
 INTAKE_REQUESTS = 8
 
-_group, _intake = attrgetter("group"), attrgetter("intake")
+_cache, _intake = attrgetter("cache"), attrgetter("intake")
 
 
 class QueueFullError(Exception):
@@ -79,7 +80,9 @@ class Dispatcher:
     def submit(self, demand: Demand, now: float) -> Booking | None:
         """None if the request is held: it then comes out of `release`. Raises QueueFullError."""
         choice = self._choose(demand, demand.candidates, now)
-        if not (self._by_cost and demand.generates and self._is_busy(choice.quote.target, now)):
+        target = choice.quote.target
+        may_hold = now < target.waiting_seen_at + REPORT_LIFE_S and demand.generates
+        if not (may_hold and self._by_cost and self._is_busy(target, now)):
             return self._book(demand, choice, now)
         queue, fleet = self._queue, self.habits.speed
         if not queue.has_room_for(demand.tenant):
@@ -143,19 +146,26 @@ class Dispatcher:
         if demand.max_output_tokens and 0 < demand.max_output_tokens < output_tokens:
             output_tokens = demand.max_output_tokens
         mean_intake = sum(map(_intake, targets)) / len(targets) or 1.0
-        best = None
-        for prompt, members in _groups(demand, targets):
-            hits = self._index.match(prompt, [target.cache for target in members], now)
-            choice = self._pricer.choose(
-                members, hits, prompt, output_tokens, mean_intake, now, busy, waited_s, terms
+        if len(demand.prompts) == 1:
+            (prompt,) = demand.prompts.values()
+            hits = self._index.match(prompt, list(map(_cache, targets)), now)
+            return self._pricer.choose(
+                targets, hits, prompt, output_tokens, mean_intake, now, busy, waited_s, terms
             )
-            if best is not None:
-                longest = max(best.best_tokens, choice.best_tokens)
-                choice = min(best, choice, key=lambda one: one.quote.cost)
-                choice.best_tokens = longest
-            best = choice
-        assert best is not None
-        return best
+        choices = []
+        for group in dict.fromkeys(target.group for target in targets):
+            members = [target for target in targets if target.group == group]
+            prompt = _prompt_for(demand, group)
+            hits = self._index.match(prompt, list(map(_cache, members)), now)
+            choices.append(
+                self._pricer.choose(
+                    members, hits, prompt, output_tokens, mean_intake, now, busy, waited_s, terms
+                )
+            )
+        cheapest = min(choices, key=lambda choice: choice.quote.cost)
+        cheapest.best_tokens = max(choice.best_tokens for choice in choices)
+        cheapest.crowd = sum(choice.crowd for choice in choices)
+        return cheapest
 
     def _take_turn(self, demand: Demand, now: float, terms: dict[Target, Terms] | None) -> Choice:
         """The policies that ignore caches. Their hits are still predicted, for comparison."""
@@ -176,15 +186,17 @@ class Dispatcher:
         target, hit = choice.quote.target, choice.quote.hit
         self._turn = target.last_turn = self._turn + 1
         if choice.rent:
-            self._pricer.rents.put(*choice.rent)
+            self._pricer.rents.record(choice.rent)
         habits.rounds += 1 / len(targets)
-        crowd = (choice.starting + self.held) / len(targets)
+        crowd = (choice.crowd + self.held) / len(targets)
         habits.crowd += ((crowd if crowd < MAX_CROWD else MAX_CROWD) - habits.crowd) * SMOOTHING
-        habits.note_miss(target, prompt, choice.best_tokens, len(targets))
+        if prompt.known_tokens > choice.best_tokens + target.cache.geometry.block_tokens:
+            habits.note_miss(target, prompt, choice.best_tokens, len(targets))
         uncached = prompt.total_tokens - hit.tokens + 1
         habits.uncached_tokens += (uncached - habits.uncached_tokens) * SMOOTHING
         target.intake += uncached
-        if sum(map(_intake, targets)) > INTAKE_REQUESTS * len(targets) * habits.uncached_tokens:
+        remembered = INTAKE_REQUESTS * habits.uncached_tokens
+        if target.intake > remembered and sum(map(_intake, targets)) > remembered * len(targets):
             for one in targets:
                 one.intake /= 2
                 # Engines without metrics get no reports, in which to do this.
@@ -246,17 +258,9 @@ def _deadline(held: Held) -> float:
 
 def _prompt_for(demand: Demand, group: Hashable) -> Prompt:
     """A target may have changed its group since the request was laid out."""
-    prompt = demand.prompts.get(group)
-    if prompt is None:
-        return Prompt.unknown(max((one.total_tokens for one in demand.prompts.values()), default=0))
-    return prompt
-
-
-def _groups(demand: Demand, targets: Sequence[Target]) -> list[tuple[Prompt, Sequence[Target]]]:
-    groups = set(map(_group, targets))
-    if len(groups) == 1:
-        return [(_prompt_for(demand, targets[0].group), targets)]
-    members: dict[Hashable, list[Target]] = {}
-    for target in targets:
-        members.setdefault(target.group, []).append(target)
-    return [(_prompt_for(demand, group), some) for group, some in members.items()]
+    prompts = demand.prompts
+    if len(prompts) == 1:
+        return next(iter(prompts.values()))
+    if group in prompts:
+        return prompts[group]
+    return Prompt.unknown(max((one.total_tokens for one in prompts.values()), default=0))

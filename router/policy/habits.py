@@ -9,7 +9,8 @@ from router.protocol.layout import TOKEN_BYTES, Prompt
 
 SMOOTHING = 0.03
 MAX_FINGERPRINTS = 16_384
-SCARCE_WINDOW = 0.25
+# Scarcity is averaged over the computing of this share of the fleet's KV capacity.
+SCARCITY_WINDOW = 0.25
 
 
 @dataclass(slots=True)
@@ -28,11 +29,9 @@ class Habits:
     _computed_earlier: set[int] = field(default_factory=set)
 
     def note_miss(self, target: Target, prompt: Prompt, held_tokens: int, targets: int) -> None:
-        """For a prompt of which no target holds more than `held_tokens`."""
+        """For a prompt that goes on for a block or more after `held_tokens`, the longest hit."""
         geometry = target.cache.geometry
         stop = held_tokens + geometry.block_tokens
-        if stop >= prompt.known_tokens:
-            return
         key = layout_key(prompt.layout, geometry)
         # The last held block is included, since many prompts may go on alike from different starts.
         start = max(0, held_tokens - geometry.block_tokens)
@@ -41,6 +40,6 @@ class Habits:
         if len(self._computed) >= MAX_FINGERPRINTS:
             self._computed_earlier, self._computed = self._computed, set()
         self._computed.add(fingerprint)
-        window = SCARCE_WINDOW * targets * target.cache.capacity_blocks * geometry.block_tokens
+        window = SCARCITY_WINDOW * targets * target.cache.capacity_blocks * geometry.block_tokens
         tokens = prompt.known_tokens - held_tokens
         self.scarcity += (again - self.scarcity) * tokens / (tokens + window)

@@ -54,7 +54,7 @@ class Target:
     # What the last report added to the ledger.
     foreign: int = 0  # requests from elsewhere
     foreign_waiting: int = 0
-    foreign_tokens: float = 0.0
+    unbooked_tokens: float = 0.0  # KV in use beyond our prompts: theirs, and replies so far
     kv_correction: float = 0.0  # shared prefixes make it negative, and replies positive
     kv_capacity: float = math.inf
     seats: float = math.inf  # how many requests fill it, if it is not prefill that they wait for
@@ -74,7 +74,7 @@ class Target:
             admitted -= self.starting_tokens * min(1, report.waiting / self.starting)
         in_use = self.in_flight or self.foreign
         self.kv_correction = report.kv_usage * self.kv_capacity - admitted if in_use else 0.0
-        self.foreign_tokens = max(0.0, self.kv_correction) if self.foreign else 0.0
+        self.unbooked_tokens = max(0.0, self.kv_correction)
 
         self.seats = math.inf
         if report.waiting:

@@ -72,13 +72,17 @@ class Forecast:
         if self._state == "failed" or self._generation != self._cache.generation:
             return
         self._late_layout = layout
-        if self._state == "served":
+        served = self._state == "served"
+        if served and (now >= self._until_s or not self._cache.follows_events):
             self._offer()
             self._remember()
             return
         self._drop_claim()
         whole = Prompt.whole(layout)
         self._claim = self._stake(whole, self._index.match(whole, [self._cache], now)[0])
+        if served and self._claim:  # its events may still be on their way
+            self._offer()
+            self._index.release_later(self._cache, self._claim, now)
 
     def close(self, served: bool, now: float) -> None:
         """`served` says that the engine computed the prompt. Only the first call counts."""

@@ -71,6 +71,16 @@ def test_a_late_layout_replaces_the_claim_of_the_estimate(rig):
     assert (rig.blocks(P), rig.blocks(BRANCH)) == (6, 4)
 
 
+@pytest.mark.parametrize(("delay_s", "claimed"), [(0.1, 6), (2, 0)])
+def test_a_layout_after_the_reply_is_claimed_while_events_may_trail(rig, delay_s, claimed):
+    forecast = rig.send(Prompt.unknown(20))
+    rig.reply(forecast, None)
+    rig.wait(delay_s)
+    forecast.learn(P, rig.now)
+    assert rig.blocks(P) == claimed
+    assert_drained(rig)
+
+
 def test_on_a_hybrid_model_a_claim_counts_only_at_its_end(rig):
     rig.publish(side_stored(rig.store(layout_of(span(9, 1)))))
     rig.send(P)

@@ -234,6 +234,7 @@ class Backend:
     def _forget_history(self) -> None:
         """A subscriber notices a restart by itself, and may have followed the new engine since."""
         for rank in self.ranks.values():
+            rank.target.encoder.clear()
             if not rank.target.cache.has_events:
                 rank.target.cache.reset()
 

@@ -48,6 +48,7 @@ class Rank:
         # Sleep empties the cache, but the event that says so waits for the next step.
         if self.awake and not awake:
             self.target.cache.clear_gpu()
+            self.target.encoder.clear()
         self.awake = awake
 
     def note_restart(self, last_seen_at: float) -> None:
@@ -58,7 +59,7 @@ class Rank:
         self,
         context: zmq.asyncio.Context,
         source: EventSource | None,
-        on_disconnect: Callable[[], None],
+        on_restart: Callable[[], None],
     ) -> None:
         if self._subscriber and self._subscriber.connected_at < self._last_engine_seen_at:
             self.counts.restarts += 1
@@ -66,8 +67,13 @@ class Rank:
         if self._subscriber and self._subscriber.source != source:
             await self._unsubscribe()
         if source and not self._subscriber:
+
+            def restarted() -> None:
+                self.target.encoder.clear()
+                on_restart()
+
             cache = self.target.cache
-            self._subscriber = Subscriber(context, source, cache, self.counts, on_disconnect)
+            self._subscriber = Subscriber(context, source, cache, self.counts, restarted)
 
     def unreachable_endpoint(self) -> str | None:
         if not self._subscriber or self.events != "connecting":

@@ -41,7 +41,7 @@ class Subscriber:
         source: EventSource,
         cache: BackendCache,
         counts: StreamCounts,
-        on_disconnect: Callable[[], None],
+        on_restart: Callable[[], None],
     ) -> None:
         self.source = source
         self.state = "connecting"
@@ -50,7 +50,7 @@ class Subscriber:
         self._context = context
         self._cache = cache
         self._counts = counts
-        self._on_disconnect = on_disconnect
+        self._on_restart = on_restart
         self._task = asyncio.create_task(self._run())
 
     async def close(self) -> None:
@@ -80,7 +80,7 @@ class Subscriber:
                 finally:
                     live.disable_monitor()
         self._counts.restarts += 1
-        self._on_disconnect()
+        self._on_restart()
 
     async def _follow(self, live: zmq.asyncio.Socket, monitor: zmq.asyncio.Socket) -> None:
         can_replay = bool(self.source.replay_endpoint)
@@ -195,6 +195,7 @@ class Subscriber:
     def on_restart(self) -> None:
         self._counts.restarts += 1
         self._cache.reset()
+        self._on_restart()
 
 
 async def _wait_for(monitor: zmq.asyncio.Socket, event: int) -> None:

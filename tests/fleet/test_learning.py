@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.prompts import COMPLETIONS, body_for, chat, render, words
+from tests.support.prompts import COMPLETIONS, body_for, chat, media_part, render, words
 from tests.support.replies import answer
 from tests.support.waiting import eventually, more_probes
 
@@ -36,6 +36,20 @@ async def test_history_is_dropped_when_the_engine_restarts(
         await eventually(lambda: router.state(backend, "healthy"), False)
     await backend.start()
     await eventually(lambda: router.credit(backend, P), 0)
+
+
+@pytest.mark.parametrize("how", ["restart", "publisher restart", "sleep"])
+async def test_encoded_images_are_forgotten_with_the_cache(start_backend, start_router, how):
+    backend = await start_backend(events=how != "restart")
+    router = await start_router(backend, mode="always")
+    ((_, rank),) = router.inside.parts.fleet.ranks()
+    await router.post(chat([media_part("AAAA")]))
+    assert len(rank.target.encoder) == 1
+    if how == "sleep":
+        backend.awake = False
+    else:
+        await (backend if how == "restart" else backend.publisher).restart()
+    await eventually(lambda: len(rank.target.encoder), 0)
 
 
 async def test_an_engine_that_caches_nothing_gets_no_credit(start_backend, start_router):

@@ -71,7 +71,7 @@ async def test_leaving_at_any_turn_of_the_loop_leaves_no_count(start_backend, st
     await eventually(lambda: a.open() + b.open(), 0)
     assert await router.metric("replies_total", outcome="aborted") > 0
     assert await router.metric("replies_total", outcome="ok") > 0
-    assert (await router.post(chat())).status == 200
+    assert (await router.post(chat(), "/tokenize")).status == 200
 
 
 async def test_counts_survive_a_backend_leaving_and_rejoining(start_backend, start_router):

@@ -151,6 +151,8 @@ class Settings(Section):
     allow_engine_fields: bool = False
     allow_processor_fields: bool = True
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
+    otlp_endpoint: ServerUrl | None = None
 
     @model_validator(mode="after")
     def _media_settings_have_a_use(self) -> Self:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import logging
 import os
 import resource
 import signal
@@ -13,6 +12,7 @@ from typing import Any
 import click
 import uvloop
 
+from router.admin.logs import set_up_logs
 from router.cli.config import load_settings
 from router.cli.options import settings_options
 from router.fleet.notices import log
@@ -31,8 +31,7 @@ def serve(config: Path | None, **flags: Any) -> None:
     settings = load_settings(flags, os.environ, config)
     if not settings.backends:
         raise click.UsageError("no backend is given; add --backend http://HOST:PORT")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    log.setLevel(settings.log_level.upper())
+    set_up_logs(settings.log_level, as_json=settings.log_format == "json")
     _allow_many_connections()
     try:
         uvloop.run(_serve(settings))

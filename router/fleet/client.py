@@ -1,17 +1,15 @@
-"""The HTTP client that talks to engines and renderers."""
+"""The HTTP client that asks engines and renderers about themselves."""
 
 import asyncio
 import ssl
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import aiohttp
-from aiohttp.abc import AbstractStreamWriter
 
 # vLLM closes a connection that has been idle for 5 s, and a request sent just then is lost.
 KEEP_ALIVE_S = 3.0
 CONNECT_TIMEOUT_S = 3.0
 MAX_STATUS_BYTES = 16 << 20
-_WRITE_BYTES = 1 << 20
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)  # the latter includes TimeoutError
 CONNECT_ERRORS = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
@@ -71,33 +69,3 @@ def describe(error: BaseException) -> str:
     if isinstance(error, aiohttp.ClientConnectorError):
         return "it accepts no connection"
     return "it timed out" if isinstance(error, TimeoutError) else type(error).__name__
-
-
-async def write_in_turns(writer: AbstractStreamWriter, pieces: Sequence[bytes]) -> None:
-    unpaused_bytes = 0
-    for piece in pieces:
-        await writer.write(piece)
-        unpaused_bytes += len(piece)
-        if unpaused_bytes > _WRITE_BYTES:  # a fast reader would never make `write` wait
-            unpaused_bytes = 0
-            await asyncio.sleep(0)
-
-
-def as_payload(pieces: Sequence[bytes]) -> bytes | aiohttp.Payload:
-    return pieces[0] if len(pieces) == 1 and len(pieces[0]) <= _WRITE_BYTES else _Pieces(pieces)
-
-
-class _Pieces(aiohttp.Payload):
-    """A large body, sent without ever being copied whole."""
-
-    _autoclose = True
-
-    def __init__(self, pieces: Sequence[bytes]) -> None:
-        super().__init__(pieces)
-        self._size = sum(map(len, pieces))
-
-    async def write(self, writer: AbstractStreamWriter) -> None:
-        await write_in_turns(writer, self._value)
-
-    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
-        return b"".join(self._value).decode(encoding, errors)

@@ -35,3 +35,4 @@ JSON_PASS_THROUGH = frozenset(
     }
 )
 FORM_PASS_THROUGH = frozenset({"/v1/audio/transcriptions", "/v1/audio/translations"})
+WITH_BODY = frozenset({*APIS, *JSON_PASS_THROUGH, *FORM_PASS_THROUGH})

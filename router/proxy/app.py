@@ -6,9 +6,11 @@ from typing import Any
 
 from aiohttp import web
 
-from router.protocol.apis import APIS, FORM_PASS_THROUGH, JSON_PASS_THROUGH
+from router.admin.journal import Story
+from router.protocol.apis import WITH_BODY
 from router.protocol.errors import ApiError
 from router.proxy.body import Body
+from router.proxy.delivery import REQUEST_ID_HEADER
 from router.proxy.exchange import Exchange
 from router.proxy.explain import explain
 from router.proxy.gallery import PIXEL_ROUTE
@@ -17,7 +19,6 @@ from router.proxy.models import list_models
 from router.proxy.owners import RESPONSE_ID
 from router.proxy.parts import Parts
 
-_WITH_BODY = frozenset({*APIS, *JSON_PASS_THROUGH, *FORM_PASS_THROUGH})
 _STORED_RESPONSE = re.compile(rf"/v1/responses/({RESPONSE_ID})(/cancel)?").fullmatch
 
 
@@ -29,7 +30,7 @@ class App:
     async def handle(self, client: web.BaseRequest) -> web.StreamResponse:
         """Raises ApiError."""
         parts, path = self._parts, client.rel_url.raw_path
-        if path in _WITH_BODY:
+        if path in WITH_BODY:
             _expect(client, "POST")
             return await self._forward(client, path, None)
         if stored := _STORED_RESPONSE(path):
@@ -62,18 +63,28 @@ class App:
         self, client: web.BaseRequest, path: str, response_id: str | None
     ) -> web.StreamResponse:
         parts = self._parts
-        tenant = parts.callers.admit(client)
-        body, call = Body(parts.settings.limits, parts.stats), None
+        story = parts.journal.begin("/v1/responses/{id}" if response_id else path, client.headers)
+        body = Body(parts.settings.limits, parts.stats)
+        call = status = refusal = None
         parts.stats.open_requests += 1
         try:
-            call = await receive(parts, client, path, tenant, body, has_body=not response_id)
+            tenant = parts.callers.admit(client)
+            call = await receive(parts, client, path, tenant, body, story)
             owner = None
             if response_id := response_id or call.request.previous_response_id:
                 owner = await parts.owners.find(tenant.caller.scope, response_id, call.headers)
-            return await Exchange(parts, call, owner).run()
+            reply = await Exchange(parts, call, owner).run()
+            status = reply.status
+            return reply
+        except ApiError as error:
+            status, refusal = error.status, error.reason
+            if parts.settings.reply_headers:
+                error.with_header(REQUEST_ID_HEADER, story.id)
+            raise
         finally:
             parts.stats.open_requests -= 1
             call.let_go_of_body() if call else body.release()
+            parts.journal.finish(story, status, refusal)
 
     async def explain(self, client: web.BaseRequest, path: str) -> dict[str, Any]:
         """For the admin port, which asks for no key."""
@@ -81,7 +92,7 @@ class App:
         body, call = Body(parts.settings.limits, parts.stats), None
         try:
             tenant = parts.callers.for_admin(client)
-            call = await receive(parts, client, path, tenant, body, has_body=True)
+            call = await receive(parts, client, path, tenant, body, Story("", path))
             return await explain(parts, call)
         finally:
             call.let_go_of_body() if call else body.release()

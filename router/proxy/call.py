@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from aiohttp import web
 from multidict import CIMultiDict
 
+from router.admin.journal import Story
 from router.policy.demand import Demand
 from router.policy.target import Target
 from router.protocol.apis import Api
@@ -26,7 +27,7 @@ class Call:
     request: Request
     headers: CIMultiDict[str]  # for the engine
     api: Api | None
-    received_at: float
+    story: Story
     job: Job | None = None  # None on a route without render
     tailor: Tailor | None = None  # None if every engine gets the same body
     release_images: Callable[[], None] | None = None

@@ -7,6 +7,7 @@ import aiohttp
 from aiohttp import web
 
 from router.fleet.client import NETWORK_ERRORS
+from router.fleet.upstream import UnreachableError
 from router.protocol.apis import RESPONSES
 from router.protocol.errors import ApiError
 from router.proxy.call import Call
@@ -15,8 +16,8 @@ from router.proxy.leg import Leg
 from router.proxy.parts import Parts
 from router.proxy.relay import Relay
 from router.proxy.stages import Handover
-from router.proxy.upstream import UnreachableError
 
+REQUEST_ID_HEADER = "x-warmroute-request-id"
 # Once a stream has begun its status is 200, whatever happens.
 _STREAMED_ERRORS = (b'data: {"error"', b"event: error")
 
@@ -99,6 +100,7 @@ class Delivery:
             "x-warmroute-backend": leg.place.backend.url,
             "x-warmroute-cached-tokens": str(predicted or leg.booking.forecast.hit.tokens),
             "x-warmroute-basis": leg.basis,
+            REQUEST_ID_HEADER: self._call.story.id,
         }
 
     def _watch(self, piece: bytes) -> bool:
@@ -120,7 +122,7 @@ class Delivery:
         if streamed:
             now = time.monotonic()
             stats = self._parts.stats.backends[leg.place.backend.url]
-            stats.first_token_s.observe(now - call.received_at)
+            stats.first_token_s.observe(now - call.story.received_at)
             leg.booking.first_token(now)
             self._parts.binder.look_again()
         if not leg.note_computed():

@@ -51,7 +51,8 @@ class Exchange:
         if call.job and not call.request.previous_response_id:
             call.job.needs_layout = lineup.settings.prefix_lm
             self._findings = await parts.planner.find(call.job, lineup.route)
-        parts.stats.delay_s.observe(time.monotonic() - call.received_at)
+        call.story.laid_out_at = time.monotonic()
+        parts.stats.delay_s.observe(call.story.laid_out_at - call.story.received_at)
         while True:
             lineup = parts.roster.lineup(model)  # the fleet may have changed during any wait
             if not lineup.route.targets and (not faults or faults[-1].reason == "model_gone"):
@@ -124,7 +125,7 @@ class Exchange:
             return None
         place = lineup.places[booking.target]
         finding = self._findings[place.group]
-        leg = Leg(parts, call, booking, place, finding)
+        leg = Leg(parts, call, booking, place, finding, len(targets))
         leg.render_behind(lineup, finding)
         return leg
 

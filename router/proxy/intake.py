@@ -6,7 +6,8 @@ import time
 
 from aiohttp import web
 
-from router.protocol.apis import APIS, CHAT, MESSAGES
+from router.admin.journal import Story
+from router.protocol.apis import APIS, CHAT, MESSAGES, WITH_BODY
 from router.protocol.draft import spell
 from router.protocol.edit import Edits
 from router.protocol.request import Caller, Request
@@ -19,20 +20,22 @@ from router.render.job import Job
 
 
 async def receive(
-    parts: Parts, client: web.BaseRequest, path: str, tenant: Tenant, body: Body, has_body: bool
+    parts: Parts, client: web.BaseRequest, path: str, tenant: Tenant, body: Body, story: Story
 ) -> Call:
     """The caller must `let_go_of_body` in the end, or release `body` if this raises ApiError."""
     await body.receive(client)
-    received_at = time.monotonic()
+    story.received_at = time.monotonic()
     caller, edits = tenant.caller, parts.roster.edits
     if edits or not parts.settings.allow_processor_fields:
         caller = _with_edits(tenant, edits, parts.settings.allow_processor_fields)
-    if has_body:
+    if path in WITH_BODY:
         request = await parts.reader.read(path, body, caller)
     else:
         request = Request(path, {}, caller.scope, None)
     headers = parts.callers.onward_headers(client)
-    call = Call(client, tenant, body, request, headers, APIS.get(path), received_at)
+    if story.span and parts.journal.tracer:
+        parts.journal.tracer.pass_on(story, headers)
+    call = Call(client, tenant, body, request, headers, APIS.get(path), story)
     if request.draft:
         try:
             await _prepare_copies(parts, call)

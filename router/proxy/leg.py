@@ -2,6 +2,7 @@
 
 import time
 
+from router.admin.journal import Decision
 from router.policy.booking import Booking
 from router.protocol.apis import RESPONSES
 from router.protocol.usage import Usage
@@ -19,9 +20,12 @@ _PINS_RESPONSES = (0, 35)
 class Leg:
     __slots__ = (
         "_call",
+        "_candidates",
         "_follow_up",
         "_is_open",
+        "_layout",
         "_parts",
+        "_started_at",
         "basis",
         "booking",
         "is_checked",
@@ -30,7 +34,13 @@ class Leg:
     )
 
     def __init__(
-        self, parts: Parts, call: Call, booking: Booking, place: Place, finding: Finding
+        self,
+        parts: Parts,
+        call: Call,
+        booking: Booking,
+        place: Place,
+        finding: Finding,
+        candidates: int,
     ) -> None:
         self.booking = booking
         self.place = place
@@ -40,6 +50,9 @@ class Leg:
         self._call = call
         self._follow_up: FollowUp | None = None
         self._is_open = True
+        self._started_at = time.monotonic()
+        self._candidates = candidates
+        self._layout = finding.failure or finding.source if call.api else "none"
         rank, prompt = place.rank, finding.prompt
         is_adrift = bool(rank.pin) and call.api is RESPONSES and _is_older(place)
         self.may_repair &= not is_adrift
@@ -83,6 +96,7 @@ class Leg:
             self.booking.close(served, usage if self.is_checked else None, time.monotonic())
             parts.binder.look_again()
         stats.outcomes[outcome] += 1
+        self._call.story.decisions.append(self._decision(outcome, usage))
         if outcome == "ok":
             backend.note_success()
             if usage and usage.cached_tokens is None and self.booking.forecast.hit.tokens:
@@ -93,6 +107,22 @@ class Leg:
                 )
         if self._follow_up and served:
             self._follow_up.on_served()
+
+    def _decision(self, outcome: str, usage: Usage | None) -> Decision:
+        forecast = self.booking.forecast
+        return Decision(
+            self._started_at,
+            time.monotonic(),
+            self.place.backend.url,
+            outcome,
+            self.basis,
+            self._layout,
+            self._candidates,
+            usage.prompt_tokens if usage else forecast.prompt.total_tokens,
+            self.booking.best_tokens,
+            forecast.hit.tokens,
+            usage.cached_tokens if usage and self.is_checked else None,
+        )
 
 
 def _is_older(place: Place) -> bool:

@@ -5,10 +5,12 @@ from typing import Any
 
 import aiohttp
 
+from router.admin.journal import Journal
 from router.admin.stats import Stats
 from router.cache.index import CacheIndex
 from router.fleet.fleet import Fleet
 from router.fleet.notices import Notices
+from router.fleet.upstream import Upstream
 from router.policy.dispatcher import Dispatcher
 from router.proxy.binder import Binder
 from router.proxy.callers import Callers
@@ -16,7 +18,6 @@ from router.proxy.gallery import Gallery, Recent
 from router.proxy.owners import Owners
 from router.proxy.reader import Reader
 from router.proxy.roster import Roster
-from router.proxy.upstream import Upstream
 from router.render.planner import Planner
 from router.settings import Settings
 
@@ -25,6 +26,7 @@ from router.settings import Settings
 class Parts:
     settings: Settings
     stats: Stats
+    journal: Journal
     notices: Notices
     session: aiohttp.ClientSession
     upstream: Upstream

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from aiohttp import web
 
 from router.fleet.client import NETWORK_ERRORS
+from router.fleet.upstream import Reply
 from router.protocol.usage import UsageScanner
 from router.proxy.callers import end_to_end
 from router.proxy.listener import break_off
-from router.proxy.upstream import Reply
 
 # Until the client has been sent something, a failed backend can be replaced unseen. So the
 # reply's headers wait for its first piece, but not so long that a client would miss them.

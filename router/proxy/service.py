@@ -11,14 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from router.admin.app import Admin
+from router.admin.journal import Journal, Tracer
 from router.admin.metrics import RouterMetrics
-from router.admin.state import fleet_state
+from router.admin.state import router_state
 from router.admin.stats import Stats
 from router.cache.index import CacheIndex
 from router.fleet.backend import Intervals
 from router.fleet.client import bearer, open_session
 from router.fleet.fleet import Fleet
 from router.fleet.notices import Notices
+from router.fleet.upstream import Upstream
 from router.media.store import MediaStore
 from router.policy.dispatcher import Dispatcher
 from router.proxy.app import App
@@ -30,7 +32,6 @@ from router.proxy.owners import Owners
 from router.proxy.parts import Parts
 from router.proxy.reader import Reader
 from router.proxy.roster import Roster
-from router.proxy.upstream import Upstream
 from router.render.planner import Planner
 from router.render.pool import RenderPool
 from router.settings import Settings, TlsSettings
@@ -66,7 +67,11 @@ async def running_router(
         main: Listener = Listener(app.handle, header_s, stats.refusals)
         store = parts.gallery.store if parts.gallery else None
         metrics = RouterMetrics(stats, parts.fleet, parts.planner, parts.dispatcher, store)
-        pages = Admin(metrics, lambda: fleet_state(parts.fleet, pool), app.explain)
+        pages = Admin(
+            metrics,
+            lambda: router_state(parts.fleet, pool, stats, parts.journal, parts.dispatcher.held),
+            app.explain,
+        )
         admin = Listener(pages.handle, header_s, Counter())
         for listener, host, port, flag, its_tls in (
             (admin, settings.admin_host, settings.admin_port, "--admin-port", None),
@@ -98,7 +103,7 @@ async def _start_parts(
         gallery = Gallery(store, settings.media_url, stats.images_sent)
     fleet = Fleet(session, credentials, index, binder.report, intervals)
     roster = Roster(fleet, settings)
-    pool = RenderPool(session, settings.render, credentials, intervals)
+    pool = RenderPool(session, upstream, settings.render, credentials, intervals)
     planner = Planner(settings.render, pool, index, dispatcher.prefill_seconds, stats.note_render)
     reader = Reader()
     for part in (fleet, roster, pool, planner, reader):
@@ -106,6 +111,7 @@ async def _start_parts(
     parts = Parts(
         settings=settings,
         stats=stats,
+        journal=Journal(_start_tracer(stack, settings.otlp_endpoint)),
         notices=Notices("The router"),
         session=session,
         upstream=upstream,
@@ -123,6 +129,18 @@ async def _start_parts(
     )
     stack.callback(asyncio.create_task(_tidy(parts)).cancel)
     return parts, pool
+
+
+def _start_tracer(stack: contextlib.AsyncExitStack, endpoint: str | None) -> Tracer | None:
+    if not endpoint:
+        return None
+    try:
+        from router.admin.tracing import Spans
+    except ImportError:
+        raise ListenError("otlp_endpoint needs an extra: pip install 'warmroute[otel]'") from None
+    spans = Spans(endpoint)
+    stack.push_async_callback(asyncio.to_thread, spans.close)
+    return spans
 
 
 async def _tidy(parts: Parts) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from router.fleet.client import NETWORK_ERRORS, read_up_to
+from router.fleet.client import NETWORK_ERRORS
+from router.fleet.upstream import UnreachableError
 from router.policy.booking import Booking
 from router.policy.demand import Demand
 from router.protocol.apis import CHAT, RESPONSES
@@ -17,7 +18,6 @@ from router.protocol.usage import Usage, UsageScanner
 from router.proxy.call import Call
 from router.proxy.parts import Parts
 from router.proxy.roster import Lineup, Place
-from router.proxy.upstream import UnreachableError
 
 MAX_STAGE_REPLY_BYTES = 16 << 20
 # Encoding is an optimisation, so a stuck encoder must not hold a request for long.
@@ -182,22 +182,17 @@ class Stages:
     async def _ask(
         self, place: Place, path: str, make_body: Callable[[], Awaitable[list[bytes]]]
     ) -> tuple[_StageReply | None, Usage | None]:
-        backend, headers = place.backend, self._call.headers_for(place).copy()
-        headers.popall("Accept-Encoding", None)
+        backend, headers = place.backend, self._call.headers_for(place)
         try:
-            reply = await self._parts.upstream.send(
-                backend.url, "POST", path, headers, await make_body()
+            status, body = await self._parts.upstream.post(
+                backend.url, path, headers, await make_body(), MAX_STAGE_REPLY_BYTES
             )
-            try:
-                body = await read_up_to(reply.content, MAX_STAGE_REPLY_BYTES)
-            finally:
-                reply.release()
         except UnreachableError:
             backend.note_unreachable()
             return None, None
         except NETWORK_ERRORS:
             return None, None
-        if reply.status != 200:
+        if status != 200:
             if self._tailor.note_refusal(backend.url, body):
                 return await self._ask(place, path, make_body)
             return None, None

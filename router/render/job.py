@@ -39,9 +39,3 @@ class Job:
         renamed = b',"model":%s' % json.dumps(model).encode() if model else b""
         pieces[-1] = pieces[-1].rpartition(b"}")[0] + renamed + _NO_TENSORS
         return pieces
-
-    def render_headers(self) -> CIMultiDict[str]:
-        headers = self.headers.copy()
-        headers["Content-Type"] = "application/json"
-        headers.popall("Accept-Encoding", None)
-        return headers

@@ -14,6 +14,7 @@ from router.fleet.client import NETWORK_ERRORS, describe, fetch
 from router.fleet.fleet import GroupRoute
 from router.fleet.identity import Group, identify
 from router.fleet.notices import Notices
+from router.fleet.upstream import Upstream
 from router.protocol.layout import Layout
 from router.render.job import Job
 from router.render.renderer import Lane, Renderer
@@ -90,15 +91,17 @@ class RenderPool:
     def __init__(
         self,
         session: aiohttp.ClientSession,
+        upstream: Upstream,
         settings: RenderSettings,
         credentials: Mapping[str, str],
         intervals: Intervals,
     ) -> None:
-        self.dedicated = [Renderer(url, session) for url in dict.fromkeys(settings.urls)]
+        self.dedicated = [Renderer(url, upstream) for url in dict.fromkeys(settings.urls)]
         self._timeout_s = settings.timeout_s
         self.probed = [asyncio.Event() for _ in self.dedicated]
         self.notices = Notices("The renderers")
         self._session = session
+        self._upstream = upstream
         self._credentials = credentials
         self._intervals = intervals
         self._own: WeakKeyDictionary[Backend, Renderer] = WeakKeyDictionary()
@@ -181,7 +184,7 @@ class RenderPool:
     def _own_renderer(self, backend: Backend) -> Renderer:
         renderer = self._own.get(backend)
         if renderer is None:
-            renderer = self._own[backend] = Renderer(backend.url, self._session)
+            renderer = self._own[backend] = Renderer(backend.url, self._upstream)
             renderer.notices = backend.notices
         if not renderer.reachable:
             backend.note_unreachable()  # its probes decide from here on

@@ -3,19 +3,11 @@
 import asyncio
 import time
 
-import aiohttp
-
 from router.fleet.breaker import Breaker
-from router.fleet.client import (
-    CONNECT_ERRORS,
-    NETWORK_ERRORS,
-    ReplyTooLargeError,
-    as_payload,
-    describe,
-    read_up_to,
-)
+from router.fleet.client import NETWORK_ERRORS, ReplyTooLargeError
 from router.fleet.identity import Identity
 from router.fleet.notices import Notices
+from router.fleet.upstream import UnreachableError, Upstream
 from router.protocol.apis import Api
 from router.protocol.layout import Layout, LayoutError, parse_render_reply
 from router.render.job import Job
@@ -47,14 +39,14 @@ class Lane:
 
 
 class Renderer:
-    def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
+    def __init__(self, url: str, upstream: Upstream) -> None:
         self.url = url
         self.identity: Identity | None = None  # until it first answers
         self.reachable = True
         self.notices = Notices(url)
         self.text = Lane(TEXT_SLOTS)
         self.media = Lane(MEDIA_SLOTS)
-        self._session = session
+        self._upstream = upstream
         self._lacks_until: dict[Api, float] = {}
 
     def lacks(self, api: Api, now: float) -> bool:
@@ -64,20 +56,17 @@ class Renderer:
         """Returns the layout, or one of FAILURES. `model` replaces the request's."""
         cache = f"{self.url}/render"  # an engine keeps what it renders apart from what it serves
         try:
-            async with self._session.post(
-                self.url + job.api.render_path,
-                data=as_payload(await job.render_body(cache, model)),
-                headers=job.render_headers(),
-                allow_redirects=False,
-            ) as reply:
-                status, body = reply.status, await read_up_to(reply.content, MAX_REPLY_BYTES)
+            pieces = await job.render_body(cache, model)
+            status, body = await self._upstream.post(
+                self.url, job.api.render_path, job.headers, pieces, MAX_REPLY_BYTES
+            )
         except ReplyTooLargeError:
             self.notices.warn("size", "renders with tensors, which is too slow to use: upgrade it.")
             return "too_large"
         except NETWORK_ERRORS as error:
-            if isinstance(error, CONNECT_ERRORS):
+            if isinstance(error, UnreachableError):
                 self.reachable = False
-                self.notices.warn("down", f"cannot render, {describe(error)}: restart it.")
+                self.notices.warn("down", f"cannot render, {error}: restart it.")
             return "unreachable"
         if status != 200:
             if job.tailor and job.tailor.note_refusal(cache, body):

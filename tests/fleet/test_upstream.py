@@ -1,7 +1,7 @@
 import io
 import json
 
-from router.proxy import upstream
+from router.fleet import upstream
 from tests.support.prompts import chat
 from tests.support.replies import answer
 

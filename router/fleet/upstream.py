@@ -16,7 +16,7 @@ from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
 from multidict import CIMultiDict
 from yarl import URL
 
-from router.fleet.client import CONNECT_TIMEOUT_S, KEEP_ALIVE_S, write_in_turns
+from router.fleet.client import CONNECT_TIMEOUT_S, KEEP_ALIVE_S, read_up_to
 
 _READ_BUFFER_BYTES = 1 << 16
 _ONE_WRITE_BYTES = 1 << 20
@@ -125,6 +125,24 @@ class Upstream:
             raise
         return Reply(origin, connection, upload, message, content)
 
+    async def post(
+        self,
+        url: str,
+        path: str,
+        headers: CIMultiDict[str],
+        body: Sequence[bytes],
+        limit_bytes: int,
+    ) -> tuple[int, bytes]:
+        """For a reply that the router reads itself. Raises one of NETWORK_ERRORS."""
+        headers = headers.copy()
+        headers["Content-Type"] = "application/json"
+        headers.popall("Accept-Encoding", None)
+        reply = await self.send(url, "POST", path, headers, body)
+        try:
+            return reply.status, await read_up_to(reply.content, limit_bytes)
+        finally:
+            reply.release()
+
     async def _connect(self, origin: _Origin) -> ResponseHandler:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
@@ -145,7 +163,13 @@ class Upstream:
 
 async def _upload(writer: StreamWriter, body: Sequence[bytes]) -> None:
     try:
-        await write_in_turns(writer, body)
+        unpaused_bytes = 0
+        for piece in body:
+            await writer.write(piece)
+            unpaused_bytes += len(piece)
+            if unpaused_bytes > _ONE_WRITE_BYTES:  # a fast reader would never make `write` wait
+                unpaused_bytes = 0
+                await asyncio.sleep(0)
     except (OSError, aiohttp.ClientError):
         return  # the read reports a lost connection
 

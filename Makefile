@@ -30,7 +30,7 @@ demo: $(LOCAL)/.local
 	$(LOCAL)/bin/warmroute demo $(ARGS)
 
 test-local: $(LOCAL)/.tests
-	$(LOCAL)/bin/pytest -q tests/local
+	OMP_WAIT_POLICY=PASSIVE $(LOCAL)/bin/pytest -q tests/local
 
 $(LOCAL)/bin/python:
 	$(PYTHON) -m venv $(LOCAL)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import signal
 from typing import Any
 
@@ -58,6 +59,8 @@ def engine(simulated: bool, model: str | None, speed: float | None, **options: A
 
 
 def _load(model: str) -> Runner:
+    # Read as torch loads. By default its threads spin, which is slow on cores that are shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         folder = model_folder(model)
         from router.engine.smolvlm import SmolVlmRunner

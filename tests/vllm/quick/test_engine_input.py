@@ -1,6 +1,5 @@
 """Rendering is for routing only: engines get the client's bytes, and answer as without it."""
 
-import anthropic
 import openai
 import pytest
 
@@ -66,20 +65,23 @@ def test_rendering_an_image_first_does_not_change_the_answer(
     assert "green" in answer.text.lower()
 
 
-@pytest.mark.parametrize("api", [None, *IMAGE_APIS[:2]], ids=["rendered", "chat", "messages"])
+@pytest.mark.parametrize(
+    ("refused", "api", "stream"),
+    [(False, CHAT, False), (True, CHAT, False), *((True, api, True) for api in IMAGE_APIS)],
+)
 def test_an_image_that_was_rendered_or_refused_but_never_served_works_on_both_engines(
-    start_router, connect, engines, model, prompts, api
+    start_router, connect, engines, model, prompts, refused, api, stream
 ):
-    """A frontend that wrongly counts an image as sent leaves its core without the pixels."""
+    """vLLM 0.32 counts a refused request's image as sent to its core, and fails its next use."""
     picture = prompts.picture("yellow")
     router = start_router(engines[0])
-    if api is None:
-        router.explain(CHAT, {"model": model.name, **prompt_fields(CHAT, [[picture, DESCRIBE]])})
+    if refused:
+        with pytest.raises(openai.BadRequestError, match="length"):
+            connect(router).ask(CHAT, [picture, prompts.words(2020)])
     else:
-        with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match="length"):
-            connect(router).ask(api, [picture, prompts.words(2020)])
+        router.explain(CHAT, {"model": model.name, **prompt_fields(CHAT, [[picture, DESCRIBE]])})
 
     for server in (router, engines[1]):
-        answer = connect(server).ask(CHAT, [picture, DESCRIBE], max_tokens=8)
-        assert answer.finish in ("stop", "length")
+        answer = connect(server).ask(api, [picture, DESCRIBE], max_tokens=8, stream=stream)
+        assert answer.finish in ("stop", "end_turn", "completed")
         assert "yellow" in answer.text.lower()

@@ -38,9 +38,8 @@ SIMULATED = (
 )
 REAL_CACHE_TOKENS = 16_384
 REAL = (
-    Traffic(Synthetic("images", 12, scale=0.25), Rate(2), 4, warmup_s=15, duration_s=35),
-    Traffic(Synthetic("chat", 12), Rate(6), 4, warmup_s=8, duration_s=22),
-    Traffic(Synthetic("tenants", 8), Rate(6), 4, warmup_s=8, duration_s=22),
+    Traffic(Synthetic("images", 12, scale=0.25), Rate(1.5), 4, warmup_s=15, duration_s=45),
+    Traffic(Synthetic("chat", 12), Rate(4), 4, warmup_s=10, duration_s=35),
 )
 TENSORS_CACHE_TOKENS = 65_536
 TENSORS = Traffic(Synthetic("images", 2), Concurrency(16), 4, warmup_s=15, duration_s=25)

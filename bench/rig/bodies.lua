@@ -42,13 +42,22 @@ function init(args)
     texts[1] = words(1000) .. '"},{"role":"user","content":[{"type":"image_url","image_url":{"url":"'
       .. "data:image/png;base64," .. string.rep("QUJD", size / 4) .. '"}}]},{"role":"user","content":"?'
     texts[2] = string.rep(turn(words(932)), size / 1000)
+    -- Built once, since each copy of so large a body delays the load.
+    for i, text in ipairs(texts) do
+      local whole = post(string.rep("#", 16) .. text)
+      local first, last = whole:find("#+")
+      requests[i] = {whole:sub(1, first - 1), whole:sub(last + 1)}
+    end
   end
 end
 
 function request()
   sent = sent + 1
   if kind == "repeated" then return requests[sent % REPEATED + 1] end
-  if kind == "large" then return post(opening() .. texts[sent % 2 + 1]) end
+  if kind == "large" then
+    local around = requests[sent % 2 + 1]
+    return around[1] .. opening() .. around[2]
+  end
   local slot, question = sent % TALKS, texts[math.random(#texts)]
   -- Conversations end at different times, so that the mix of lengths is steady.
   local starts = not talks[slot] or (math.floor(sent / TALKS) + slot) % TURNS == 0

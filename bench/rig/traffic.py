@@ -41,8 +41,10 @@ class Traffic:
             seed=self.workload.seed,
         )
         (step,) = uvloop.run(run(plan)).steps
-        if step.errors or step.ttft_s is None or step.hit_rate is None:
+        if step.errors:
             raise BenchmarkError(f"not every request to {name} succeeded: {step.errors}")
+        if step.ttft_s is None or step.hit_rate is None:
+            raise BenchmarkError(f"{name} got no request in the measured time: raise --time-scale")
         progress(
             f"{self.workload.name}, {name}: {step.requests_per_s:.1f} req/s, "
             f"hit rate {step.hit_rate:.1%}, mean TTFT {1000 * step.ttft_s.mean:.0f} ms"

@@ -42,7 +42,7 @@ REAL = (
     Traffic(Synthetic("chat", 12), Rate(4), 4, warmup_s=10, duration_s=35),
 )
 TENSORS_CACHE_TOKENS = 65_536
-TENSORS = Traffic(Synthetic("images", 2), Concurrency(16), 4, warmup_s=15, duration_s=25)
+TENSORS = Traffic(Synthetic("images", 2), Concurrency(16), 4, warmup_s=20, duration_s=25)
 
 Outcomes = dict[str, dict[str, Outcome]]  # by workload, then by router
 

@@ -124,7 +124,8 @@ class Peer(Program):
     ) -> None:
         port, metrics_port = free_port(), free_port()
         command = [str(install_peer()), f"--port={port}", f"--prometheus-port={metrics_port}"]
-        command += ["--log-level=warning", "--worker-startup-check-interval=1", *flags]
+        # It accepts "warning" too, but then logs at "info".
+        command += ["--log-level=error", "--worker-startup-check-interval=1", *flags]
         super().__init__([*command, "--worker-urls", *backends], port, logs, core)
         self.metrics_url = f"http://127.0.0.1:{metrics_port}/metrics"
 

@@ -168,7 +168,8 @@ async def watch(traffic: Traffic, router: Program) -> list[Sample]:
         if len(samples) % 40 == 0:
             failed = traffic.outcomes["failed"]
             line = f"{traffic.sent:,} sent, {traffic.streams:,} streams, {failed} failed"
-            click.echo(f"{line}, {resident_mib:.0f} MiB", err=True)
+            memo_mib = await asyncio.to_thread(router.metric, "warmroute_memo_bytes") / 2**20
+            click.echo(f"{line}, {resident_mib:.0f} MiB, memo {memo_mib:.0f} MiB", err=True)
         await asyncio.sleep(0.25)
     return samples
 

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-COMMANDS = ("serve", "demo", "engine", "bench")
+COMMANDS = ("serve", "demo", "engine", "doctor", "bench")
 
 
 class LazyCommands(click.Group):

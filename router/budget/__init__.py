@@ -1,0 +1,1 @@
+"""The least `max_num_batched_tokens` that fits a model's largest media item."""

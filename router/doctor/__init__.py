@@ -1,0 +1,1 @@
+"""`warmroute doctor`: checks a live fleet, and names the cure for what it finds."""

@@ -1,0 +1,1 @@
+"""The chart, dashboards and status page against the real programs: `make test-deploy`."""

@@ -52,6 +52,14 @@ test-vllm: $(VENV)/.dev
 test-vllm-full: test-vllm
 	$(BIN)/pytest -q tests/vllm/full
 
+# Installs helm, an API server and Prometheus with micromamba, and Chromium with apt, unless they
+# are on PATH.
+.PHONY: test-deploy
+
+test-deploy: $(VENV)/.dev
+	$(BIN)/python -m tests.deploy.tools
+	$(BIN)/pytest -q tests/deploy
+
 # atheris gets an environment of its own. For example: make fuzz FUZZ=frames FUZZ_S=600
 FUZZ ?= frames layouts usage status requests
 FUZZ_S ?= 60

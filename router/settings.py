@@ -15,6 +15,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
+    StringConstraints,
     model_validator,
 )
 from yarl import URL
@@ -73,7 +74,7 @@ class Section(BaseModel):
 
 class BackendSettings(Section):
     url: ServerUrl
-    role: Literal["combined", "encode", "prefill", "decode"] = "combined"
+    role: Literal["combined", "encode", "prefill", "decode", "render"] = "combined"
     max_num_batched_tokens: PositiveInt | None = None
     ec_events: Annotated[str, AfterValidator(_event_endpoint)] | None = None
 
@@ -81,6 +82,28 @@ class BackendSettings(Section):
     @classmethod
     def _from_bare_url(cls, given: Any) -> Any:
         return {"url": given} if isinstance(given, str) else given
+
+
+class KubernetesSettings(Section):
+    selector: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
+    namespace: str | None = None
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+
+    @model_validator(mode="after")
+    def _says_which_pods(self) -> Self:
+        if self.model_fields_set and not self.selector:
+            raise ValueError("needs a selector, such as app=vllm")
+        return self
+
+
+class DiscoverySettings(Section):
+    file: ExistingFile | None = None
+    dns: list[BackendSettings] = []
+    kubernetes: KubernetesSettings = KubernetesSettings()
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.file or self.dns or self.kubernetes.selector)
 
 
 class RenderSettings(Section):
@@ -133,6 +156,7 @@ class LimitSettings(Section):
 
 class Settings(Section):
     backends: list[BackendSettings] = []
+    discovery: DiscoverySettings = DiscoverySettings()
     host: str = "127.0.0.1"
     port: Port = 8000
     admin_host: str = "127.0.0.1"
@@ -162,8 +186,10 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _some_backend_answers(self) -> Self:
-        if self.backends and all(backend.role == "encode" for backend in self.backends):
-            raise ValueError("backends has only encoders; add one that generates")
+        roles = {backend.role for backend in self.backends}
+        if roles and roles <= {"encode", "render"} and not self.discovery.is_on:
+            kind = "encoders" if "encode" in roles else "render servers"
+            raise ValueError(f"backends has only {kind}; add one that generates")
         return self
 
     @model_validator(mode="after")

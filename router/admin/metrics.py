@@ -22,6 +22,7 @@ from router.admin.stats import (
 )
 from router.cache.backend import SKIP_REASONS
 from router.cache.forecast import CAUSES
+from router.discovery import KINDS, Census
 from router.fleet.fleet import Fleet
 from router.fleet.rank import Rank
 from router.media.store import COUNTS, MediaStore
@@ -106,12 +107,14 @@ class RouterMetrics(Collector):
         planner: Planner,
         dispatcher: Dispatcher,
         store: MediaStore | None,
+        census: Census,
     ) -> None:
         self._stats = stats
         self._fleet = fleet
         self._planner = planner
         self._dispatcher = dispatcher
         self._store = store
+        self._census = census
 
     def collect(self) -> Iterator[Metric]:
         backends = {url: self._stats.backends[url] for url in self._fleet.backends}
@@ -120,6 +123,7 @@ class RouterMetrics(Collector):
         yield from self._renders()
         yield from self._media()
         yield from self._ranks()
+        yield from self._discovery()
 
     def _requests(self, backends: Mapping[str, BackendStats]) -> Iterator[Metric]:
         stats = self._stats
@@ -240,6 +244,13 @@ class RouterMetrics(Collector):
         stages = [(pair, stats.stages[pair]) for pair in product(STAGES, STAGE_OUTCOMES)]
         text = "Items at the encode stage, and requests at the prefill stage."
         yield _family(CounterMetricFamily, "stages", text, ("stage", "outcome"), stages)
+
+    def _discovery(self) -> Iterator[Metric]:
+        found = [((kind,), count) for kind, count in self._census.found.items()]
+        text = "Backends and render servers that a source last gave."
+        yield _family(GaugeMetricFamily, "discovered_servers", text, ("source",), found)
+        text = "Failed look-ups, and pods with a bad label or annotation."
+        yield _by("discovery_errors", text, "source", KINDS, self._census.errors)
 
     def _ranks(self) -> Iterator[Metric]:
         ranks = {(backend.url, str(rank.number)): rank for backend, rank in self._fleet.ranks()}

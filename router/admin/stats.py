@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 BASES = ("exact", "estimated", "none")
@@ -50,6 +51,7 @@ DELAY_BUCKETS_S = (
 )
 WAIT_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
 RECENT_CHECKS = 32
+DEPARTED = ""  # stands for all backends that have left, so that the totals never fall
 
 
 class Histogram:
@@ -73,6 +75,12 @@ class Tokens:
     prompt: int = 0
     best: int = 0
     predicted: int = 0
+
+    def add(self, other: "Tokens") -> None:
+        self.requests += other.requests
+        self.prompt += other.prompt
+        self.best += other.best
+        self.predicted += other.predicted
 
 
 @dataclass(slots=True)
@@ -104,6 +112,15 @@ class Stats:
     stages: Counter[tuple[str, str]] = field(default_factory=Counter)
     body_bytes: int = 0
     open_requests: int = 0
+
+    def keep(self, urls: Set[str]) -> None:
+        for url in self.backends.keys() - urls - {DEPARTED}:
+            gone, rest = self.backends.pop(url), self.backends[DEPARTED]
+            rest.routed.add(gone.routed)
+            rest.verified.add(gone.verified)
+            rest.actual_tokens += gone.actual_tokens
+            rest.checked.update(gone.checked)
+            rest.matched.update(gone.matched)
 
     def note_render(self, has_media: bool, seconds: float) -> None:
         (self.media_render_s if has_media else self.text_render_s).observe(seconds)

@@ -1,16 +1,23 @@
 """Builds the settings: flags beat `WARMROUTE_*` variables, which beat the file."""
 
 import difflib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, get_origin
 
 import click
-import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from router.settings import Settings
+from router.yamlfile import (
+    YamlError,
+    describe_mistake,
+    first_mistake,
+    key_name,
+    parse_yaml,
+    read_yaml,
+)
 
 PREFIX = "WARMROUTE_"
 Key = tuple[str, ...]
@@ -30,9 +37,13 @@ class ConfigError(click.UsageError):
 def load_settings(
     flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None
 ) -> Settings:
-    values = _read_file(file) if file else {}
+    try:
+        values = _read_file(file) if file else {}
+        overrides = [*_from_environment(environment), *_from_flags(flags)]
+    except YamlError as error:
+        raise ConfigError(str(error)) from None
     sources: dict[Key, str] = {}
-    for key, value, source in (*_from_environment(environment), *_from_flags(flags)):
+    for key, value, source in overrides:
         section = values
         for name in key[:-1]:
             if not isinstance(section.get(name), dict):
@@ -43,9 +54,7 @@ def load_settings(
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        # An unknown key is the likeliest reason for a missing one.
-        first = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
-        raise ConfigError(_describe(first, sources, file)) from None
+        raise ConfigError(_describe(first_mistake(error), sources, file)) from None
 
 
 def setting_keys(model: type[BaseModel] = Settings, above: Key = ()) -> Iterator[tuple[Key, Any]]:
@@ -81,41 +90,12 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[Key, Any
 
 def _parse_variable(variable: str, text: str, kind: Any) -> Any:
     if get_origin(kind) is dict or (get_origin(kind) is list and text.lstrip().startswith("[")):
-        return _parse_yaml(text, variable)
+        return parse_yaml(text, variable)
     return text.replace(",", " ").split() if get_origin(kind) is list else text
 
 
-class _StrictLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        """PyYAML would silently keep the last of two equal keys."""
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        None, None, f"{key.value} is set twice", key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(text: str | bytes, source: str) -> Any:
-    try:
-        return yaml.load(text, _StrictLoader)
-    except yaml.MarkedYAMLError as error:
-        # Its own text would quote the line, which may hold a key.
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
-        raise ConfigError(f"{source}{line}: {error.problem}{hint}") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
-        raise ConfigError(f"{source} is not YAML in UTF-8") from None
-
-
 def _read_file(file: Path) -> dict[str, Any]:
-    try:
-        values = _parse_yaml(file.read_bytes(), str(file))
-    except OSError as error:
-        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    values = read_yaml(file)
     if values is not None and not isinstance(values, dict):
         raise ConfigError(f"{file} must be a mapping of keys to values, such as `port: 8000`")
     return values or {}
@@ -123,32 +103,8 @@ def _read_file(file: Path) -> dict[str, Any]:
 
 def _describe(error: ErrorDetails, sources: dict[Key, str], file: Path | None) -> str:
     location = error["loc"]
-    name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
-    where = f"{file}: {name}".strip() if file else name
+    where = f"{file}: {key_name(location)}".strip() if file else key_name(location)
     for key, source in sources.items():
         if location[: len(key)] == key:
             where = source
-    if error["type"] == "extra_forbidden":
-        known = _keys_beside(location)
-        meant = difflib.get_close_matches(str(location[-1]), known, 1)
-        advice = f"did you mean {meant[0]}?" if meant else f"the keys here are {', '.join(known)}"
-        return f"{where} is not a setting; {advice}"
-    if error["type"] == "model_type":
-        return f"{where} must be a mapping with the keys {', '.join(_keys_beside((*location, '')))}"
-    if error["type"] == "missing":
-        return f"{where} is missing"
-    problem = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
-    may_be_secret = "api_key" in name or name.startswith("tenants") or "@" in str(error["input"])
-    if isinstance(error["input"], str) and not may_be_secret:
-        problem += f" (got {error['input']!r})"
-    return f"{where} {problem[0].lower()}{problem[1:]}".strip()
-
-
-def _keys_beside(location: tuple[int | str, ...]) -> list[str]:
-    kind: Any = Settings
-    for part in location[:-1]:
-        if isinstance(kind, type) and issubclass(kind, BaseModel):
-            kind = kind.model_fields[str(part)].annotation
-        else:
-            kind = get_args(kind)[-1]  # of a list's items, or a mapping's values
-    return list(kind.model_fields)
+    return describe_mistake(error, Settings, where)

@@ -15,6 +15,7 @@ import uvloop
 from router.admin.logs import set_up_logs
 from router.cli.config import load_settings
 from router.cli.options import settings_options
+from router.discovery import DiscoveryError
 from router.fleet.notices import log
 from router.proxy.listener import ListenError
 from router.proxy.service import running_router
@@ -29,13 +30,13 @@ def serve(config: Path | None, **flags: Any) -> None:
     Flags beat WARMROUTE_* variables, which beat the file.
     """
     settings = load_settings(flags, os.environ, config)
-    if not settings.backends:
+    if not settings.backends and not settings.discovery.is_on:
         raise click.UsageError("no backend is given; add --backend http://HOST:PORT")
     set_up_logs(settings.log_level, as_json=settings.log_format == "json")
     _allow_many_connections()
     try:
         uvloop.run(_serve(settings))
-    except ListenError as error:
+    except (ListenError, DiscoveryError) as error:
         raise click.ClickException(str(error)) from None
 
 

@@ -8,7 +8,7 @@ import asyncio
 import socket
 import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
@@ -47,7 +47,7 @@ class Reply:
     def release(self) -> None:
         """Call it once. It drops an unfinished reply's connection, which aborts the generation."""
         connection, upload = self._connection, self._upload
-        if connection.should_close or (upload and not upload.done()):
+        if connection.should_close or self._origin.is_gone or (upload and not upload.done()):
             _drop(connection, upload)
         else:
             self._origin.idle.append((connection, time.monotonic()))
@@ -61,6 +61,7 @@ class _Origin:
         self.prefix = parsed.raw_path.rstrip("/")
         self.uses_tls = parsed.scheme == "https"
         self.idle: list[tuple[ResponseHandler, float]] = []  # with since when, oldest first
+        self.is_gone = False
 
     def take_idle(self) -> ResponseHandler | None:
         while self.idle:
@@ -86,6 +87,14 @@ class Upstream:
                 if since <= cutoff:
                     connection.abort()
             origin.idle = [entry for entry in origin.idle if entry[1] > cutoff]
+
+    def keep(self, urls: Set[str]) -> None:
+        """Forgets all other servers. Their open replies run to their end."""
+        for url in self._origins.keys() - urls:
+            origin = self._origins.pop(url)
+            origin.is_gone = True
+            for connection, _ in origin.idle:
+                connection.abort()
 
     async def send(
         self, url: str, method: str, path: str, headers: CIMultiDict[str], body: Sequence[bytes]

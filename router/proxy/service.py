@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from router.admin.app import Admin
 from router.admin.journal import Journal, Tracer
@@ -16,6 +17,7 @@ from router.admin.metrics import RouterMetrics
 from router.admin.state import router_state
 from router.admin.stats import Stats
 from router.cache.index import CacheIndex
+from router.discovery import Census
 from router.fleet.backend import Intervals
 from router.fleet.client import bearer, open_session
 from router.fleet.fleet import Fleet
@@ -28,6 +30,7 @@ from router.proxy.binder import Binder
 from router.proxy.callers import Callers
 from router.proxy.gallery import Gallery, Recent
 from router.proxy.listener import Listener, ListenError
+from router.proxy.membership import Membership
 from router.proxy.owners import Owners
 from router.proxy.parts import Parts
 from router.proxy.reader import Reader
@@ -35,9 +38,6 @@ from router.proxy.roster import Roster
 from router.render.planner import Planner
 from router.render.pool import RenderPool
 from router.settings import Settings, TlsSettings
-
-# The ports open once the fleet has been heard from, so that the first request does not fail.
-FIRST_PROBES_S = 3.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,27 +51,30 @@ class Router:
 async def running_router(
     settings: Settings, intervals: Intervals | None = None
 ) -> AsyncIterator[Router]:
-    """Raises ListenError."""
+    """Raises ListenError or DiscoveryError."""
     tls = _server_tls(settings.tls)
     async with contextlib.AsyncExitStack() as stack:
-        parts, pool = await _start_parts(stack, settings, intervals or Intervals())
-        await parts.roster.keep(settings.backends)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(FIRST_PROBES_S):
-                backends = parts.fleet.backends.values()
-                for probed in (*(backend.probed for backend in backends), *pool.probed):
-                    await probed.wait()
+        intervals = intervals or Intervals()
+        parts, pool = await _start_parts(stack, settings, intervals)
+        census = Census(settings, intervals.probe_s)
+        stack.push_async_callback(census.close)
+        membership = Membership(census, parts, pool)
+        stack.push_async_callback(membership.close)
+        # The ports open only after this, so that the first request does not fail.
+        await membership.start()
+        stack.callback(asyncio.create_task(_tidy(parts, membership)).cancel)
 
         stats, header_s = parts.stats, settings.limits.header_s
         app = App(parts, lambda: main.draining)
         main: Listener = Listener(app.handle, header_s, stats.refusals)
         store = parts.gallery.store if parts.gallery else None
-        metrics = RouterMetrics(stats, parts.fleet, parts.planner, parts.dispatcher, store)
-        pages = Admin(
-            metrics,
-            lambda: router_state(parts.fleet, pool, stats, parts.journal, parts.dispatcher.held),
-            app.explain,
-        )
+        metrics = RouterMetrics(stats, parts.fleet, parts.planner, parts.dispatcher, store, census)
+
+        def state() -> dict[str, Any]:
+            now = router_state(parts.fleet, pool, stats, parts.journal, parts.dispatcher.held)
+            return now | {"warnings": [*census.warnings, *now["warnings"]]}
+
+        pages = Admin(metrics, state, app.explain)
         admin = Listener(pages.handle, header_s, Counter())
         for listener, host, port, flag, its_tls in (
             (admin, settings.admin_host, settings.admin_port, "--admin-port", None),
@@ -127,7 +130,6 @@ async def _start_parts(
         owners=Owners(fleet, session),
         encoded=Recent(),
     )
-    stack.callback(asyncio.create_task(_tidy(parts)).cancel)
     return parts, pool
 
 
@@ -143,11 +145,12 @@ def _start_tracer(stack: contextlib.AsyncExitStack, endpoint: str | None) -> Tra
     return spans
 
 
-async def _tidy(parts: Parts) -> None:
+async def _tidy(parts: Parts, membership: Membership) -> None:
     while True:
         await asyncio.sleep(1.0)
         now = time.monotonic()
         parts.upstream.close_idle()
+        membership.forget_the_departed()
         parts.index.expire(now)
         for _, rank in parts.fleet.ranks():
             rank.target.cache.expire(now)

@@ -4,7 +4,8 @@ import asyncio
 import enum
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import aiohttp
@@ -87,6 +88,12 @@ class Attempt:
         return base.id if part.adapter and base else None
 
 
+class _Watch(NamedTuple):
+    renderer: Renderer
+    probed: asyncio.Event
+    task: asyncio.Task[None]
+
+
 class RenderPool:
     def __init__(
         self,
@@ -96,9 +103,8 @@ class RenderPool:
         credentials: Mapping[str, str],
         intervals: Intervals,
     ) -> None:
-        self.dedicated = [Renderer(url, upstream) for url in dict.fromkeys(settings.urls)]
+        self.dedicated: list[Renderer] = []
         self._timeout_s = settings.timeout_s
-        self.probed = [asyncio.Event() for _ in self.dedicated]
         self.notices = Notices("The renderers")
         self._session = session
         self._upstream = upstream
@@ -106,15 +112,25 @@ class RenderPool:
         self._intervals = intervals
         self._own: WeakKeyDictionary[Backend, Renderer] = WeakKeyDictionary()
         self._turn = 0
-        self._tasks: set[asyncio.Task[object]] = {
-            asyncio.create_task(self._watch(*pair))
-            for pair in zip(self.dedicated, self.probed, strict=True)
+        self._watches: dict[str, _Watch] = {}
+        self._tasks: set[asyncio.Task[object]] = set()
+
+    @property
+    def probed(self) -> list[asyncio.Event]:
+        return [watch.probed for watch in self._watches.values()]
+
+    async def keep(self, urls: Iterable[str]) -> None:
+        """Makes these the render servers. Renders that are open on others run to their end."""
+        before = self._watches
+        self._watches = {
+            url: before.pop(url, None) or self._start_watching(url) for url in dict.fromkeys(urls)
         }
+        self.dedicated = [watch.renderer for watch in self._watches.values()]
+        await _cancel([watch.task for watch in before.values()])
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.keep(())
+        await _cancel(self._tasks)
 
     def reserve(
         self, job: Job, group: Group, part: GroupRoute, urgency: Urgency, avoid: str | None = None
@@ -192,6 +208,10 @@ class RenderPool:
         renderer.identity = backend.identity
         return renderer
 
+    def _start_watching(self, url: str) -> _Watch:
+        renderer, probed = Renderer(url, self._upstream), asyncio.Event()
+        return _Watch(renderer, probed, asyncio.create_task(self._watch(renderer, probed)))
+
     async def _watch(self, renderer: Renderer, probed: asyncio.Event) -> None:
         get = functools.partial(self._get, renderer.url)
         due_at = 0.0
@@ -211,3 +231,9 @@ class RenderPool:
 
     async def _get(self, url: str, path: str) -> tuple[int, bytes]:
         return await fetch(self._session, url + path, self._credentials, PROBE_TIMEOUT_S)
+
+
+async def _cancel(tasks: Collection[asyncio.Task[object]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, Pr
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
+from router.admin.page import status_page
 from router.protocol.apis import APIS
 from router.protocol.errors import ApiError
 
@@ -27,17 +28,20 @@ class Admin:
         ProcessCollector(registry=self._registry)
         self._state = state
         self._explain = explain
+        self._page, self._page_headers = status_page()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """Raises ApiError."""
         method, path = request.method, request.path
         if method == "POST" and path.startswith(EXPLAIN) and path.removeprefix(EXPLAIN) in APIS:
             return web.json_response(await self._explain(request, path.removeprefix(EXPLAIN)))
+        if method == "GET" and path == "/":
+            return web.Response(body=self._page, headers=self._page_headers)
         if method == "GET" and path == "/state":
             return web.json_response(self._state())
         if method == "GET" and path == "/metrics":
             return await self._metrics()
-        routes = "GET /metrics, GET /state and POST /explain/<inference path>"
+        routes = "GET /, GET /metrics, GET /state and POST /explain/<inference path>"
         raise ApiError(404, "no_route", f"The admin port has {routes}.")
 
     async def _metrics(self) -> web.Response:

@@ -1,11 +1,13 @@
 """The fleet as the router sees it, for `GET /state`."""
 
 import time
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
 from typing import Any
 
 from router.admin.journal import DECISION_FIELDS, Decision, Journal, Story
-from router.admin.stats import BackendStats, Stats
+from router.admin.stats import BackendStats, Stats, Tokens
 from router.fleet.backend import Backend
 from router.fleet.fleet import Fleet
 from router.fleet.rank import Rank
@@ -13,10 +15,18 @@ from router.render.pool import RenderPool
 
 
 def router_state(
-    fleet: Fleet, pool: RenderPool, stats: Stats, journal: Journal, held: int
+    fleet: Fleet,
+    pool: RenderPool,
+    stats: Stats,
+    journal: Journal,
+    held: int,
+    roles: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     return {
-        "backends": [_rank_state(backend, rank) for backend, rank in fleet.ranks()],
+        "backends": [
+            _rank_state(backend, rank, (roles or {}).get(backend.url), stats.backends[backend.url])
+            for backend, rank in fleet.ranks()
+        ],
         "renderers": [
             {
                 "url": renderer.url,
@@ -38,17 +48,23 @@ def router_state(
     }
 
 
-def _totals(every: Collection[BackendStats]) -> dict[str, int]:
-    """Since the start. The tokens are those of the verified requests."""
+def _totals(every: Collection[BackendStats]) -> dict[str, Any]:
+    actual = sum(one.actual_tokens for one in every)
     return {
-        "requests": sum(one.routed.requests for one in every),
-        "verified_requests": sum(one.verified.requests for one in every),
-        "prompt_tokens": sum(one.verified.prompt for one in every),
-        "best_cached_tokens": sum(one.verified.best for one in every),
-        "predicted_cached_tokens": sum(one.verified.predicted for one in every),
-        "actual_cached_tokens": sum(one.actual_tokens for one in every),
+        "served": _sums([one.routed for one in every]),
+        "verified": _sums([one.verified for one in every]) | {"actual_cached_tokens": actual},
         "exact_checked": sum(one.checked["exact"] for one in every),
         "exact_matched": sum(one.matched["exact"] for one in every),
+        "mismatches": dict(sum((one.mismatches for one in every), Counter[str]())),
+    }
+
+
+def _sums(every: Collection[Tokens]) -> dict[str, int]:
+    return {
+        "requests": sum(one.requests for one in every),
+        "prompt_tokens": sum(one.prompt for one in every),
+        "best_cached_tokens": sum(one.best for one in every),
+        "predicted_cached_tokens": sum(one.predicted for one in every),
     }
 
 
@@ -61,11 +77,14 @@ def _decision_state(story: Story, decision: Decision) -> dict[str, Any]:
     }
 
 
-def _rank_state(backend: Backend, rank: Rank) -> dict[str, Any]:
+def _rank_state(
+    backend: Backend, rank: Rank, role: str | None, stats: BackendStats
+) -> dict[str, Any]:
     target = rank.target
     return {
         "url": backend.url,
         "rank": rank.number,
+        "role": role,
         "healthy": target.available,
         "version": backend.identity.version,
         "models": backend.model_names,
@@ -75,5 +94,7 @@ def _rank_state(backend: Backend, rank: Rank) -> dict[str, Any]:
         "capacity_blocks": target.cache.capacity_blocks,
         "in_flight": target.in_flight,
         "queued_tokens": target.queued_tokens,
+        "engine": asdict(target.report) if target.report else None,
+        "totals": _totals([stats]),
         "warnings": list(backend.notices.open.values()),
     }

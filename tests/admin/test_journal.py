@@ -91,7 +91,8 @@ async def test_state_gives_recent_decisions_with_their_reasons(start_backend, st
         "by load, though another holds 384 tokens",
         "by load, with nothing cached",
     ]
-    assert state["totals"].items() >= {"prompt_tokens": 1200, "actual_cached_tokens": 384}.items()
+    verified = state["totals"]["verified"]
+    assert (verified["prompt_tokens"], verified["actual_cached_tokens"]) == (1200, 384)
 
 
 async def test_trace_context_is_passed_on_untouched(start_backend, start_router):

@@ -1,7 +1,12 @@
+import base64
+import hashlib
+import re
+
 import pytest
 
 from tests.support.prompts import API_PATHS, CHAT, MODEL, body_for, chat, words
 from tests.support.replies import answer
+from tests.support.waiting import eventually
 
 P = chat(words(287))
 
@@ -54,3 +59,30 @@ async def test_state_describes_each_backend_and_renderer(start_backend, start_ro
     assert state["backends"][1]["healthy"] is False
     assert state["backends"][1]["warnings"] == ["gets no traffic: it accepts no connection."]
     assert [(one["url"], one["healthy"]) for one in state["renderers"]] == [(renderer.url, True)]
+
+
+async def test_state_gives_each_backends_own_load_and_totals(start_backend, start_router):
+    a, b = await start_backend(), await start_backend()
+    a.store(P, announce=False)
+    b.other_requests, b.waiting, b.reports_cached_tokens = 3, 2, False
+    router = await start_router(a, b, mode="always", policy="round-robin")
+    for _ in range(2):
+        await router.post(P)
+
+    await eventually(lambda: router.state(b, "engine"), {"running": 3, "waiting": 2, "kv_usage": 0})
+    of_a, of_b = await router.state(a, "totals"), await router.state(b, "totals")
+    assert (of_a["verified"]["actual_cached_tokens"], of_a["mismatches"]) == (272, {"missing": 1})
+    assert (of_b["served"]["prompt_tokens"], of_b["verified"]["prompt_tokens"]) == (287, 0)
+    totals = (await router.admin("/state")).json["totals"]
+    assert (totals["served"]["requests"], totals["verified"]["requests"]) == (2, 1)
+
+
+async def test_the_status_page_is_one_reply_that_may_load_nothing(start_backend, start_router):
+    page = await (await start_router(await start_backend())).admin("/")
+    assert (page.status, page.headers["Content-Type"]) == (200, "text/html; charset=utf-8")
+    policy = page.headers["Content-Security-Policy"]
+    assert "default-src 'none'" in policy and "unsafe" not in policy
+    for tag in (b"script", b"style"):
+        [inline] = re.findall(rb"<%s[^>]*>(.*?)</%s>" % (tag, tag), page.body, re.S)
+        digest = base64.b64encode(hashlib.sha256(inline).digest())
+        assert b"%s-src 'sha256-%s';" % (tag, digest) in policy.encode()

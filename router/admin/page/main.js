@@ -1,0 +1,60 @@
+// Reads the router's state every second, and draws it.
+
+const POLL_MS = 1000;
+const PATIENCE_MS = 5000;
+
+const readings = new Readings();
+let isPaused = false;
+let heardAt = new Date();
+let firstModel;
+
+/** Drawing would wipe out text that the user is about to copy. */
+function isSelecting() {
+  const selection = getSelection();
+  return !selection.isCollapsed && [...document.querySelectorAll(".live")].some((one) => one.contains(selection.anchorNode));
+}
+
+function draw(state) {
+  const period = readings.period();
+  drawHealth(state);
+  drawWarnings(state);
+  drawFigures(state, period);
+  drawChart(readings.curve());
+  drawBackends(state, period);
+  drawRenderers(state);
+  drawDecisions(state);
+  firstModel = state.backends.flatMap((row) => row.models)[0];
+  offerSample(firstModel);
+}
+
+async function readState() {
+  try {
+    const reply = await fetch("state", { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+    return reply.ok ? await reply.json() : null;
+  } catch {
+    return null;
+  }
+}
+
+async function refresh() {
+  const state = await readState();
+  document.body.classList.toggle("stale", !state);
+  if (!state) return showHealth(`No answer from the router since ${heardAt.toLocaleTimeString()}`, "bad");
+  heardAt = new Date();
+  readings.add(state, performance.now() / 1000);
+  if (isPaused) showHealth("Paused", "faint");
+  else if (isSelecting()) showHealth("Paused while text is selected", "faint");
+  else draw(state);
+}
+
+function poll() {
+  refresh().finally(() => setTimeout(poll, POLL_MS));
+}
+
+byId("pause").addEventListener("click", () => {
+  isPaused = !isPaused;
+  byId("pause").textContent = isPaused ? "Resume" : "Pause";
+});
+byId("route").addEventListener("change", () => offerSample(firstModel));
+byId("question").addEventListener("submit", explain);
+poll();

@@ -1,0 +1,85 @@
+"""A real Prometheus that scrapes servers on loopback."""
+
+import asyncio
+import contextlib
+import time
+
+import aiohttp
+import yaml
+from yarl import URL
+
+from router.demo.children import free_ports
+from tests.deploy.tools import program
+
+SCRAPE_S = 0.25
+PATIENCE_S = 30
+
+
+class Prometheus:
+    def __init__(self, http, url, targets):
+        self._http = http
+        self._url = url
+        self._targets = targets
+
+    async def get(self, path, **params):
+        async with self._http.get(f"{self._url}/api/v1/{path}", params=params) as reply:
+            answer = await reply.json()
+        assert answer["status"] == "success", (params, answer)
+        return answer["data"]
+
+    async def now(self, query):
+        return [float(one["value"][1]) for one in (await self.get("query", query=query))["result"]]
+
+    async def since(self, start, query):
+        """Every value of every series."""
+        found = await self.get(
+            "query_range", query=query, start=start, end=time.time(), step=SCRAPE_S
+        )
+        return [float(value) for series in found["result"] for _, value in series["values"]]
+
+    async def until(self, query):
+        """Returns once the query has a result."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_S):
+                while True:
+                    with contextlib.suppress(aiohttp.ClientError):  # it is starting
+                        if await self.now(query):
+                            return
+                    await asyncio.sleep(SCRAPE_S / 2)
+        raise AssertionError(f"{query} has no result")
+
+    async def scraped(self):
+        """Returns once it has all targets' figures of this moment."""
+        await self.until(f"count(timestamp(up) > {time.time()} and up == 1) == {self._targets}")
+
+
+@contextlib.asynccontextmanager
+async def running_prometheus(folder, jobs, rules):
+    """`jobs` gives each job's servers, by URL."""
+    interval = f"{SCRAPE_S * 1000:.0f}ms"
+    scrapes = [
+        {"job_name": job, "static_configs": [{"targets": [URL(url).authority for url in urls]}]}
+        for job, urls in jobs.items()
+    ]
+    config = {
+        "global": {"scrape_interval": interval, "evaluation_interval": "500ms"},
+        "scrape_configs": scrapes,
+        "rule_files": [str(rules)],
+    }
+    (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    process = await asyncio.create_subprocess_exec(
+        program("prometheus"),
+        *("--config.file=prometheus.yaml", f"--web.listen-address={address}", "--log.level=warn"),
+        f"--scrape.discovery-reload-interval={interval}",
+        cwd=folder,
+    )
+    try:
+        async with aiohttp.ClientSession() as http:
+            prometheus = Prometheus(http, f"http://{address}", sum(map(len, jobs.values())))
+            await prometheus.scraped()
+            yield prometheus
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()

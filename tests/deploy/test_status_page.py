@@ -1,0 +1,194 @@
+"""The status page in headless Chromium. A test fails on any script error or outside request."""
+
+import json
+import re
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from playwright.async_api import async_playwright, expect
+
+from tests.deploy.tools import program
+from tests.support.prompts import API_PATHS, MODEL, chat, words
+from tests.support.replies import answer
+from tests.support.waiting import abandon, eventually, in_background
+
+P = chat(words(400), max_tokens=1)
+MARKUP = "<img src=x onerror=alert(1)></script><i>"
+expect.set_options(timeout=15_000)
+
+
+@pytest.fixture
+async def open_page(stack):
+    """`await open_page(url)` gives the page once it has drawn the router's state."""
+    problems = []
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=program("chromium"))
+
+        async def open_at(url, **options):
+            page = await browser.new_page(**options)
+            page.on("pageerror", problems.append)
+            page.on("request", lambda one: one.url.startswith(url) or problems.append(one.url))
+            page.on("console", lambda one: "Failed to load" in one.text or problems.append(one))
+            await page.goto(url)
+            await expect(page.locator("#backends")).to_contain_text("Backend")
+            return page
+
+        yield open_at
+        await browser.close()
+    assert not problems
+
+
+def row(page, table, text):
+    return page.locator(f"{table} tbody tr", has_text=text)
+
+
+def cells(page, table, text):
+    return row(page, table, text).first.locator("td")
+
+
+async def explain(page, body):
+    await page.get_by_label("Request body").fill(
+        body if isinstance(body, str) else json.dumps(body)
+    )
+    await page.get_by_role("button", name="Explain").click()
+    return page.locator("#answer")
+
+
+async def test_figures_follow_the_traffic(start_engine, start_router, open_page):
+    router = await start_router(await start_engine(), await start_engine(), mode="always")
+    first = await router.post(P)
+    page = await open_page(router.admin_url)
+    await expect(page.locator("#health")).to_have_text("2 of 2 backends up")
+    await expect(page.locator("#period")).to_have_text("since the router started")
+    await expect(page.locator("#hit-rate .figure")).to_have_text("0.0%")
+
+    await router.post(P, headers={"X-Request-Id": "again"})
+
+    # Only the second request is recent, so this is twice the rate since the start.
+    tokens = first.json["usage"]["prompt_tokens"]
+    hit = (tokens - 1) // 16 * 16
+    await expect(page.locator("#hit-rate .figure")).to_have_text(f"{hit / tokens:.1%}")
+    await expect(page.locator("#period")).to_contain_text("in the last")
+    await expect(page.locator("#accuracy")).to_contain_text("100.0%1 of 1")
+    await expect(page.locator("#chart .actual")).to_have_attribute("d", re.compile(r"^M.*L"))
+    decision = [first.backend, "holds the longest prefix", "exact · rendered"]
+    decision += [str(tokens), str(hit), f"{hit} ✓", "ok"]
+    await expect(cells(page, "#decisions", "again")).to_contain_text(decision)
+    await expect(cells(page, "#backends", first.backend)).to_have_text(
+        [first.backend, "up", "live", "0", "0", "0", "0%", str(hit), "1", f"{hit / tokens:.0%}"]
+    )
+
+
+async def test_load_and_trouble_show(start_backend, start_router, open_page):
+    busy, renderer = await start_backend(ranks=(0, 1)), await start_backend()
+    down = [await start_backend() for _ in range(2)]
+    for backend in down:
+        await backend.stop()
+    busy.reports_cached_tokens = False
+    router = await start_router(busy, *down, renderers=[renderer], mode="always")
+    for _ in range(2):
+        await router.post(P)
+    busy.hold("generate")
+    requests = in_background([router.post(P)])
+    await eventually(busy.open)
+    busy.waiting = 7
+
+    page = await open_page(router.admin_url)
+
+    await expect(page.locator("#health")).to_have_text("2 of 4 backends up")
+    await expect(page.locator("#warnings li")).to_contain_text(
+        ["--enable-prompt-tokens-details", "Each of 2 servers gets no traffic"]
+    )
+    await expect(page.locator("#hit-rate")).to_contain_text("Hit rate, predicted48.0%")
+    await expect(page.locator("#traffic")).to_contain_text("1 in flight")
+    await expect(cells(page, "#backends", f"{busy.url} rank 1").nth(4)).to_have_text("7")
+    await expect(row(page, "#backends", down[0].url)).to_contain_text("down")
+    await expect(row(page, "#renderers", renderer.url)).to_contain_text("up")
+    await abandon(requests)
+
+
+async def test_a_pasted_request_is_explained(start_backend, start_router, open_page):
+    a, b = await start_backend(api_key="key"), await start_backend(api_key="key")
+    b.store(P)
+    page = await open_page((await start_router(a, b)).admin_url)
+
+    await expect(await explain(page, P)).to_contain_text("rejects this request, or its API key")
+    await page.get_by_label("API key").fill("kéy")
+    await expect(await explain(page, P)).to_contain_text("only ASCII")
+    await page.get_by_label("API key").fill("key")
+    await expect(await explain(page, P)).to_contain_text(
+        f"It would go to {b.url}, which holds 384 of its 400 tokens."
+    )
+    await expect(page.locator("#answer .chosen")).to_contain_text(b.url)
+    await expect(row(page, "#answer", a.url)).to_contain_text("prefill")
+    await expect(await explain(page, "{")).to_contain_text(re.compile("400: .*JSON"))
+    for backend in (a, b):
+        backend.always["render"] = answer(500)
+    await expect(await explain(page, P)).to_contain_text("it could not be rendered (error)")
+    assert a.count() + b.count() == 0
+
+
+async def test_the_sample_suits_each_route(start_engine, start_router, open_page):
+    router = await start_router(await start_engine(), policy="round-robin")
+    page = await open_page(router.admin_url)
+    await expect(page.get_by_label("Request body")).to_have_value(re.compile(MODEL))
+    for path in API_PATHS:
+        await page.get_by_label("Route").select_option(path)
+        async with page.expect_response(f"**/explain{path}") as reply:
+            await page.get_by_role("button", name="Explain").click()
+        assert (await reply.value).status == 200
+    await expect(page.locator("#answer th")).to_have_text(["Backend", "Cached tokens", "In flight"])
+
+
+async def test_markup_stays_text(start_backend, start_router, open_page):
+    router = await start_router(await start_backend(model=MARKUP, version=MARKUP))
+    page = await open_page(router.admin_url)
+    await expect(page.locator("#models")).to_have_text(f"{MARKUP} · version {MARKUP}")
+    await expect(await explain(page, chat(model=f"no {MARKUP}"))).to_contain_text(f"no {MARKUP}")
+    await expect(page.locator("img, i")).to_have_count(0)
+
+
+async def test_it_pauses_and_keeps_a_selection(start_backend, start_router, open_page):
+    router = await start_router(await start_backend())
+    page = await open_page(router.admin_url)
+    await page.get_by_role("button", name="Pause").click()
+    await router.post(P, headers={"X-Request-Id": "meanwhile"})
+    await expect(page.locator("#health")).to_have_text("Paused")
+    await expect(page.locator("#decisions")).to_contain_text("No request has finished yet.")
+    await page.get_by_role("button", name="Resume").click()
+    await page.get_by_text("meanwhile").dblclick()
+    await expect(page.locator("#health")).to_have_text("Paused while text is selected")
+    assert (await page.evaluate("getSelection().toString()")).strip() == "meanwhile"
+
+
+async def test_behind_a_proxy_it_outlives_its_router(stack, start_backend, start_router, open_page):
+    backend = await start_backend()
+    routers = [await start_router(backend, mode="always") for _ in range(2)]
+    for _ in range(4):
+        await routers[0].post(P)
+    await routers[1].post(chat(words(400, "other")))
+    serving = routers[0]
+
+    async def forward(request):
+        if not serving:
+            raise web.HTTPBadGateway
+        reply = await serving.admin(f"/{request.match_info['rest']}")
+        return web.Response(body=reply.body, headers=reply.headers)
+
+    app = web.Application()
+    app.router.add_get("/prefix/{rest:.*}", forward)
+    proxy = await stack.enter_async_context(TestServer(app))
+    page = await open_page(str(proxy.make_url("/prefix/")))
+    await expect(page.locator("#hit-rate")).to_contain_text("72.0%of 1,600 prompt tokens")
+    serving = None
+    await expect(page.locator("#health")).to_contain_text("No answer from the router since")
+    serving = routers[1]
+    await expect(page.locator("#hit-rate")).to_contain_text("0.0%of 400 prompt tokens")
+
+
+async def test_it_fits_a_phone(start_backend, start_router, open_page):
+    router = await start_router(await start_backend(model="m" * 200))
+    await router.post(chat(model="m" * 200), headers={"X-Request-Id": "x" * 128})
+    page = await open_page(router.admin_url, viewport={"width": 360, "height": 700})
+    assert await page.evaluate("document.documentElement.scrollWidth") == 360

@@ -12,18 +12,23 @@ Value = TypeVar("Value")
 
 
 class Image:
-    __slots__ = ("_workers", "pins", "pixels", "token", "uuid")
+    __slots__ = ("_workers", "base64", "pins", "pixels", "pulls", "token", "uuid")
 
     def __init__(self, uuid: str, pixels: bytes, workers: Workers) -> None:
         self.uuid = uuid
         self.token = secrets.token_urlsafe(24)
         self.pixels = pixels  # a whole binary PPM file
         self.pins = 0
+        self.pulls = 0  # how often an engine has come for the pixels
+        self.base64: list[bytes] | None = None
         self._workers = workers
 
     async def base64_pieces(self) -> list[bytes]:
-        """Made anew for each call: keeping them would more than double the image's cost."""
-        return await self._workers.run(codec.to_base64, self.pixels)
+        """Shared while the image is pinned. Keeping them longer would double the store's size."""
+        made = self.base64 or await self._workers.run(codec.to_base64, self.pixels)
+        if self.pins:
+            self.base64 = self.base64 or made
+        return self.base64 or made
 
 
 class Shelf:
@@ -71,6 +76,7 @@ class Shelf:
             return
         image.pins -= 1
         if image.pins == 0:
+            image.base64 = None
             self._unpinned[image.uuid] = image
             self._unpinned_bytes += len(image.pixels)
 

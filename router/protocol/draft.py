@@ -21,6 +21,7 @@ class MediaPart:
     base64: Span | None = None
     uuid: str | None = None
     problem: str | None = None  # why it has neither, or cannot be trusted
+    template_fields: dict[str, Any] = field(default_factory=dict)  # which any stand-in must keep
 
 
 @dataclass(slots=True)

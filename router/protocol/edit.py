@@ -12,10 +12,10 @@ from router.protocol.apis import APIS, CHAT, COMPLETIONS, MESSAGES
 from router.protocol.content import (
     Found,
     is_ambiguous,
-    media_key,
+    media_in,
     modality_of,
-    objects_in,
     source_of,
+    template_fields,
 )
 from router.protocol.draft import Draft, MediaPart, spell
 from router.protocol.fields import load_leniently
@@ -23,7 +23,7 @@ from router.protocol.processor import merge_processor_kwargs
 
 # A key may also be spelled with escapes, or in UTF-16.
 _DISGUISES = (b"\\u006", b"\\u007", b"\0")
-_MEDIA_SIGNS = (b"image", b"audio", b"video", b"mm_processor_kwargs")
+_MEDIA_SIGNS = (b"image", b"audio", b"video", b"mm_processor_kwargs", b"previous_response_id")
 _STATEFUL_OR_UNCACHED = ("previous_response_id", "background", "echo", "prompt_embeds")
 
 
@@ -52,11 +52,11 @@ def edit_body(
         return None, None
 
     document = load_leniently(body)
-    objects = list(objects_in(document))
-    media = [(found, key) for found in objects if (key := media_key(found.part))]
-    changed = namespace is not None and _move_uuids(objects, namespace)
+    media = list(media_in(document))
+    changed = namespace is not None and _move_uuids(media, namespace)
     requested = document.get("mm_processor_kwargs") or {}
-    if defaults and (media or requested) and isinstance(requested, dict):
+    may_have_media = media or document.get("previous_response_id")  # in the stored turns
+    if defaults and (may_have_media or requested) and isinstance(requested, dict):
         document["mm_processor_kwargs"] = merge_processor_kwargs(defaults, requested)
         changed = True
     if drafts_always or (drafts_media and media):
@@ -64,16 +64,16 @@ def edit_body(
     return spell(document) if changed else None, None
 
 
-def _move_uuids(objects: list[Found], namespace: str) -> bool:
+def _move_uuids(media: list[Found], namespace: str) -> bool:
     """vLLM serves a `uuid` from caches that all users share, and may use it as a file name."""
-    named = [found.part for found in objects if found.part.get("uuid") is not None]
+    named = [found.part for found in media if found.part.get("uuid") is not None]
     for part in named:
         part["uuid"] = hashlib.sha256(spell([namespace, part["uuid"]])).hexdigest()
     return bool(named)
 
 
 def _draw_up(
-    document: dict[str, Any], media: list[tuple[Found, str]], is_completion: bool
+    document: dict[str, Any], media: list[Found], is_completion: bool
 ) -> tuple[bytes, Draft]:
     options, salt = document.get("media_io_kwargs"), document.get("cache_salt")
     draft = Draft(
@@ -83,7 +83,7 @@ def _draw_up(
     )
     # Each part gives way to a marker, so that its place in the spelled field can be found.
     marker = secrets.token_hex(16)
-    for found, _ in media:
+    for found in media:
         found.holder[found.position] = marker
     unplaced = iter(media)
     pieces, size = [b"{"], 1
@@ -99,23 +99,24 @@ def _draw_up(
         first, *others = (spell(name) + b":" + spell(value)).split(spell(marker))
         add(first)
         for text in others:
-            found, key = next(unplaced)
+            found = next(unplaced)
             spelled = spell(found.part)
-            draft.media.append(_describe(found, key, spelled, size))
+            draft.media.append(_describe(found, spelled, size))
             add(spelled)
             add(text)
         draft.fields[name] = start, size
     return b"".join([*pieces, b"}"]), draft
 
 
-def _describe(found: Found, key: str, spelled: bytes, start: int) -> MediaPart:
-    uuid, source = found.part.get("uuid"), source_of(found.part, key)
+def _describe(found: Found, spelled: bytes, start: int) -> MediaPart:
+    uuid, source = found.part.get("uuid"), source_of(found.part, found.key)
     part = MediaPart(
         found.name,
-        modality_of(key),
+        modality_of(found.key),
         (start, start + len(spelled)),
         xxhash.xxh3_128_hexdigest(spelled),
         uuid=uuid if isinstance(uuid, str) else None,
+        template_fields={} if found.key == "source" else template_fields(found.part),
     )
     if is_ambiguous(found.part):
         part.problem = "holds more than one kind of media"
@@ -142,5 +143,11 @@ def _can_hand_over(document: dict[str, Any], is_completion: bool) -> bool:
         kinds = {str(tool.get("type")) for tool in tools if isinstance(tool, dict)}
         if not kinds <= {"function", "custom"}:
             return False
+    # The cut can depend on the output limit, which the prefiller's copy lowers.
+    if (
+        document.get("truncate_prompt_tokens")
+        or document.get("truncation", "disabled") != "disabled"
+    ):
+        return False
     uncached = document.get("prompt_logprobs") is not None
     return not uncached and not any(document.get(name) for name in _STATEFUL_OR_UNCACHED)

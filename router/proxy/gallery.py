@@ -1,18 +1,24 @@
 """Frontend decoding: names a request's images by content, and knows who has been sent which."""
 
 import asyncio
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 from aiohttp import web
 
+from router.fleet.notices import Notices
 from router.media.store import Image, MediaError, MediaStore
 from router.protocol.draft import Draft, MediaPart, Pieces, cut, spell
 from router.protocol.errors import ApiError
 
 PIXEL_ROUTE = "/media/"
 MAX_REMEMBERED = 200_000
+# Repeats count, since an engine decodes each. A small body can name one huge image many times.
+MAX_REQUEST_PIXEL_BYTES = 1 << 30
+# How long a server that could not reach the media URL gets its pixels inline.
+INLINE_SPELL_S = 600.0
 # As many as one request may load at once, so that none takes all the store's workers.
 _LOADS_AT_ONCE = 8
 
@@ -37,31 +43,30 @@ class Gallery:
         self.sent: Recent[None] = Recent()
         self._media_url = media_url
         self._tokens: Recent[str] = Recent()  # by salt and a client's own uuid
+        self._inline_until: Recent[float] = Recent()  # by server
+        self._notices = Notices("The media URL")
 
     async def load(self, draft: Draft, body: Pieces, tenant: str) -> dict[int, Image]:
         """By position in the draft's media. The caller releases them. Raises ApiError."""
         salt = spell([tenant, draft.salt])
-        for part in draft.media:
-            if part.modality == "image" and part.problem:
-                raise _refusal(part, part.problem)
-        wanted = [
-            (position, part)
-            for position, part in enumerate(draft.media)
-            if part.modality == "image" and (part.url or part.base64)
-        ]
-        if wanted and draft.has_image_options:
-            message = (
-                "This router decodes images itself, so it cannot apply `media_io_kwargs.image`."
-            )
-            raise ApiError(400, "refused_field", message, "media_io_kwargs")
+        wanted = _to_load(draft)
         images: dict[int, Image] = {}
         turns = asyncio.Semaphore(_LOADS_AT_ONCE)
+        room_bytes = MAX_REQUEST_PIXEL_BYTES
+
+        def add(position: int, image: Image) -> None:
+            nonlocal room_bytes
+            images[position] = image
+            room_bytes -= len(image.pixels)
+            if room_bytes < 0:
+                limit = f"{MAX_REQUEST_PIXEL_BYTES // 3:,} pixels"
+                raise _refusal(draft.media[position], f"takes the request past its {limit}")
 
         async def acquire(position: int, part: MediaPart) -> None:
             try:
                 async with turns:
                     source = cut(body, part.base64) if part.base64 else part.url or ""
-                    images[position] = await self.store.acquire(source, salt)
+                    add(position, await self.store.acquire(source, salt))
             except MediaError as error:
                 raise _refusal(part, error.problem, error.status) from None
 
@@ -69,13 +74,18 @@ class Gallery:
             async with asyncio.TaskGroup() as group:
                 for position, part in wanted:
                     group.create_task(acquire(position, part))
-            self._follow_own_uuids(draft.media, images, salt)
+            self._note_own_uuids(draft.media, images, salt)
+            for position, part in enumerate(draft.media):
+                if part.modality == "image" and position not in images:
+                    token = self._tokens.get((salt, part.uuid), "")
+                    if known := self.store.take(token):
+                        add(position, known)
         except BaseException as error:
             self.release(images)
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
         return images
 
-    def _follow_own_uuids(
+    def _note_own_uuids(
         self, media: Sequence[MediaPart], images: dict[int, Image], salt: bytes
     ) -> None:
         """A client that has named an image may go on to send the name alone."""
@@ -86,27 +96,32 @@ class Gallery:
                 raise _refusal(part, "has the uuid of another image in this request")
         for uuid, image in named.items():
             self._tokens.put((salt, uuid), image.token)
-        for position, part in enumerate(media):
-            is_name_alone = part.modality == "image" and position not in images
-            if is_name_alone and (
-                known := self.store.take(self._tokens.get((salt, part.uuid), ""))
-            ):
-                images[position] = known
 
     def release(self, images: dict[int, Image]) -> None:
         for image in images.values():
             self.store.release(image)
 
-    async def descriptor(self, image: Image, with_pixels: bool) -> list[bytes]:
-        """The content part that stands for an image."""
-        opening = b'{"type":"image_url","uuid":"%s","image_url":' % image.uuid.encode()
-        if not with_pixels:
-            self.forms["uuid"] += 1
+    def pixel_form(self, server: str) -> str:
+        """How a server gets an image that it lacks."""
+        can_pull = self._inline_until.get(_host_of(server), 0.0) <= time.monotonic()
+        return "url" if self._media_url and can_pull else "inline"
+
+    def note_cannot_pull(self, server: str) -> None:
+        self._inline_until.put(_host_of(server), time.monotonic() + INLINE_SPELL_S)
+        self._notices.warn(
+            _host_of(server),
+            f"{self._media_url} does not lead {_host_of(server)} to this replica, so pixels go to "
+            "it inline. Check --media-url, and the engine's --allowed-media-domains.",
+        )
+
+    async def descriptor(self, image: Image, form: str, part: MediaPart) -> list[bytes]:
+        """The content part that stands for an image, as a "uuid", by "url" or "inline"."""
+        self.forms[form] += 1
+        opening = name_alone(image, part).removesuffix(b"null}")
+        if form == "uuid":
             return [opening + b"null}"]
-        if self._media_url:
-            self.forms["url"] += 1
-            return [opening + spell({"url": self._media_url + PIXEL_ROUTE + image.token}) + b"}"]
-        self.forms["inline"] += 1
+        if form == "url":
+            return [opening + spell({"url": f"{self._media_url}{PIXEL_ROUTE}{image.token}"}) + b"}"]
         data_url = b'{"url":"data:image/x-portable-pixmap;base64,'
         return [opening + data_url, *await image.base64_pieces(), b'"}}']
 
@@ -115,8 +130,35 @@ class Gallery:
         image = self.store.by_token(token) if self._media_url else None
         if image is None:
             raise ApiError(404, "no_route", "There is no such image.")
+        image.pulls += 1
         headers = {"Content-Type": "image/x-portable-pixmap", "Cache-Control": "no-store"}
         return web.Response(body=image.pixels, headers=headers)
+
+
+def _to_load(draft: Draft) -> list[tuple[int, MediaPart]]:
+    """The images that come with data, by position. Raises ApiError."""
+    for part in draft.media:
+        if part.modality == "image" and part.problem:
+            raise _refusal(part, part.problem)
+    wanted = [
+        (position, part)
+        for position, part in enumerate(draft.media)
+        if part.modality == "image" and (part.url or part.base64)
+    ]
+    if wanted and draft.has_image_options:
+        message = "This router decodes images itself, so it cannot apply `media_io_kwargs.image`."
+        raise ApiError(400, "refused_field", message, "media_io_kwargs")
+    return wanted
+
+
+def name_alone(image: Image, part: MediaPart) -> bytes:
+    named = {"type": "image_url", "uuid": image.uuid}
+    return spell({**named, **part.template_fields, "image_url": None})
+
+
+def _host_of(server: str) -> str:
+    """An engine's render route has caches of its own, but not a network."""
+    return server.removesuffix("/render")
 
 
 def _refusal(part: MediaPart, problem: str, status: int = 400) -> ApiError:

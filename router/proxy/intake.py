@@ -8,12 +8,14 @@ from aiohttp import web
 
 from router.admin.journal import Story
 from router.protocol.apis import APIS, CHAT, MESSAGES, WITH_BODY
-from router.protocol.draft import spell
+from router.protocol.draft import Draft
 from router.protocol.edit import Edits
+from router.protocol.errors import ApiError
 from router.protocol.request import Caller, Request
 from router.proxy.body import Body
 from router.proxy.call import Call
 from router.proxy.callers import Tenant
+from router.proxy.gallery import name_alone
 from router.proxy.parts import Parts
 from router.proxy.tailor import Tailor
 from router.render.job import Job
@@ -66,6 +68,9 @@ def _with_edits(tenant: Tenant, edits: Edits | None, may_set_processor: bool) ->
 async def _prepare_copies(parts: Parts, call: Call) -> None:
     gallery, body, draft = parts.gallery, call.body, call.request.draft
     assert draft
+    edits = parts.roster.edits or Edits()
+    if (edits.has_encoders or edits.has_prefillers) and not parts.settings.allow_engine_fields:
+        _refuse_embeddings(draft)
     images = {}
     if gallery and call.api is CHAT:
         images = await gallery.load(draft, body.pieces, call.tenant.name)
@@ -73,7 +78,7 @@ async def _prepare_copies(parts: Parts, call: Call) -> None:
     if images:
         # With names for images the body is small, and equal for every spelling of them.
         names = {
-            position: [spell({"type": "image_url", "uuid": image.uuid, "image_url": None})]
+            position: [name_alone(image, draft.media[position])]
             for position, image in images.items()
         }
         body.replace(draft.assemble(body.pieces, names, {}))
@@ -81,6 +86,14 @@ async def _prepare_copies(parts: Parts, call: Call) -> None:
         as_it_is = Caller(caller.scope, None, caller.may_steer_engines, edits=Edits(True))
         call.request = await parts.reader.read(CHAT.path, body, as_it_is)
     call.tailor = Tailor(call.request.draft or draft, body.pieces, gallery, images)
+
+
+def _refuse_embeddings(draft: Draft) -> None:
+    """A role makes an engine accept them unasked, and vLLM 0.32 dies of a shape with no tensor."""
+    for part in draft.media:
+        if part.modality == "other":
+            message = f"This router does not accept the embeddings at {part.name}."
+            raise ApiError(400, "refused_field", message, part.name)
 
 
 def _warn_of_lost_defaults(parts: Parts, request: Request) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from router.fleet.upstream import UnreachableError
 from router.policy.booking import Booking
 from router.policy.demand import Demand
 from router.protocol.apis import CHAT, RESPONSES
+from router.protocol.errors import ApiError
 from router.protocol.layout import TOKEN_BYTES, Layout, MediaItem, Prompt
 from router.protocol.usage import Usage, UsageScanner
 from router.proxy.call import Call
@@ -26,6 +27,8 @@ ITEMS_AT_ONCE = 16
 _GUESSED_ITEM_TOKENS = 1000
 # Any other key says where to collect the embedding, and holds only for a short time.
 _LASTING_KEYS = frozenset({"metadata", "item_indices", "modality"})
+
+Encoded = tuple[str, dict[str, Any]]  # an encoder's identifier for an item, and what it said of it
 
 
 @dataclass(slots=True)
@@ -78,16 +81,20 @@ class Stages:
                 wanted.setdefault(tailor.name_of(position), position)
         turns = asyncio.Semaphore(ITEMS_AT_ONCE)
 
-        async def encode(position: int) -> tuple[str, dict[str, Any]] | None:
+        async def encode(position: int) -> Encoded | None:
             async with turns:
                 entry = await self._encode_item(position, items.get(position), place)
             self._parts.stats.stages["encode", "done" if entry else "failed"] += 1
             return entry
 
         entries = await asyncio.gather(*map(encode, wanted.values()))
-        self._hand_on(dict(zip(wanted, entries, strict=True)))
+        self._hand_on(dict(zip(wanted, entries, strict=True)), place)
 
-    def _hand_on(self, fresh: dict[str, tuple[str, dict[str, Any]] | None]) -> None:
+    def _key(self, position: int, downstream: Place) -> Hashable:
+        """Another model, or an adapter, makes another embedding of the same item."""
+        return downstream.group, self._call.request.model, self._tailor.name_of(position)
+
+    def _hand_on(self, fresh: dict[str, Encoded | None], downstream: Place) -> None:
         tailor, grids = self._tailor, {}
         addresses = {
             identifier: entry
@@ -98,7 +105,8 @@ class Stages:
             self.handover.changes["ec_transfer_params"] = addresses
         for position in tailor.images:
             name = tailor.name_of(position)
-            _, entry = fresh.get(name, self._parts.encoded.get(name)) or (None, {})
+            earlier = self._parts.encoded.get(self._key(position, downstream))
+            _, entry = fresh.get(name, earlier) or (None, {})
             if entry.get("metadata") and (name in fresh or _LASTING_KEYS.issuperset(entry)):
                 grids[position] = entry["metadata"]
         # vLLM takes a request's images either all as pixels or all as embeddings.
@@ -107,9 +115,9 @@ class Stages:
 
     async def _encode_item(
         self, position: int, item: MediaItem | None, downstream: Place
-    ) -> tuple[str, dict[str, Any]] | None:
+    ) -> Encoded | None:
         parts, tailor, model = self._parts, self._tailor, self._call.request.model
-        name, places = tailor.name_of(position), self._lineup.places
+        key, places = self._key(position, downstream), self._lineup.places
         # Another version or model string would name the embedding otherwise.
         encoders = [
             target
@@ -118,11 +126,16 @@ class Stages:
         ]
         if not encoders:
             return None
-        identifier = item.identifier if item else parts.encoded.get(name, (name, {}))[0]
+        known_as, said = parts.encoded.get(key) or (tailor.name_of(position), {})
+        identifier = item.identifier if item else known_as
         tokens = item.length if item else _GUESSED_ITEM_TOKENS
         alone = Layout(bytes(tokens * TOKEN_BYTES), (MediaItem(identifier, 0, tokens),))
         demand = Demand(encoders, {downstream.group: Prompt.whole(alone)}, generates=False)
-        booking = await parts.binder.bind(demand, time.monotonic())
+        try:
+            async with asyncio.timeout(ENCODE_TIMEOUT_S):
+                booking = await parts.binder.bind(demand, time.monotonic())
+        except (ApiError, TimeoutError):  # the encoders are too busy
+            return None
         if booking is None:
             return None
         place, reply = places[booking.target], None
@@ -130,7 +143,7 @@ class Stages:
             async with asyncio.timeout(ENCODE_TIMEOUT_S):
                 url = place.backend.url
                 reply, _ = await self._ask(
-                    place, CHAT.path, lambda: tailor.item_body(url, position, model)
+                    place, CHAT.path, lambda: tailor.item_body(url, position, model), [position]
                 )
         except TimeoutError:
             place.backend.note_failure()
@@ -144,11 +157,13 @@ class Stages:
                 "role", "has the role encode, but is no ec_producer: see --ec-transfer-config."
             )
             return None
-        entry = next(iter(reply.ec_transfer_params.items()))
+        named, entry = next(iter(reply.ec_transfer_params.items()))
+        if named == known_as and said.get("metadata") and not entry.get("metadata"):
+            entry["metadata"] = said["metadata"]  # an encoder may leave it out on a cache hit
         booking.target.encoder.remove(identifier)
-        booking.target.encoder.store(entry[0], tokens)
-        parts.encoded.put(name, entry)
-        return entry
+        booking.target.encoder.store(named, tokens)
+        parts.encoded.put(key, (named, entry))
+        return named, entry
 
     async def prefill(self, place: Place) -> tuple[bool, Usage | None]:
         """Whether the prompt's cache now waits at `place` for a decoder, and the reply's usage."""
@@ -180,7 +195,11 @@ class Stages:
         return handed_on, usage
 
     async def _ask(
-        self, place: Place, path: str, make_body: Callable[[], Awaitable[list[bytes]]]
+        self,
+        place: Place,
+        path: str,
+        make_body: Callable[[], Awaitable[list[bytes]]],
+        positions: Collection[int] | None = None,
     ) -> tuple[_StageReply | None, Usage | None]:
         backend, headers = place.backend, self._call.headers_for(place)
         try:
@@ -193,8 +212,8 @@ class Stages:
         except NETWORK_ERRORS:
             return None, None
         if status != 200:
-            if self._tailor.note_refusal(backend.url, body):
-                return await self._ask(place, path, make_body)
+            if self._tailor.note_refusal(backend.url, body, positions):
+                return await self._ask(place, path, make_body, positions)
             return None, None
         backend.note_success()
         scanner = UsageScanner()

@@ -1,6 +1,8 @@
 """Makes each server's copy of an edited body."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import xxhash
@@ -10,7 +12,19 @@ from router.protocol.draft import Draft, Pieces, coalesce, cut, spell
 from router.proxy.gallery import Gallery
 
 _CACHE_MISS = b"Cache miss for "
+# A wrong host answered, the engine refuses the host, or nobody answered.
+_FETCH_FAILURES = (b"Failed to fetch media", b"allowed domains", b"InternalServerError")
 _MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs")
+
+
+@dataclass(slots=True)
+class _Parcel:
+    """How one image last went to one server."""
+
+    form: str = ""
+    pulls: int = 0  # the image's count at that time
+    was_lost: bool = False
+    was_not_pulled: bool = False
 
 
 class Tailor:
@@ -23,7 +37,7 @@ class Tailor:
         self._gallery = gallery
         # An engine caches an image once for each way of processing it.
         self._variant = xxhash.xxh3_64_intdigest(b"".join(self._settings()))
-        self._missed: set[str] = set()
+        self._parcels: defaultdict[tuple[str, int], _Parcel] = defaultdict(_Parcel)
 
     def _settings(self) -> list[bytes]:
         spans = [self.draft.fields[name] for name in _MEDIA_SETTINGS if name in self.draft.fields]
@@ -45,8 +59,9 @@ class Tailor:
         for position, image in self.images.items():
             if grids and self._gallery:
                 self._gallery.forms["embedding"] += 1
+                self._parcels[server, position].form = "embedding"
                 part = {"type": "image_embeds", "image_embeds": grids[position], "uuid": image.uuid}
-                parts[position] = [spell(part)]
+                parts[position] = [spell(part | self.draft.media[position].template_fields)]
             else:
                 parts[position] = await self._descriptor(server, position)
         return self.draft.assemble(self._body, parts, changes or {})
@@ -70,22 +85,46 @@ class Tailor:
 
     async def _descriptor(self, server: str, position: int) -> list[bytes]:
         assert self._gallery
-        is_there = (server, self.name_of(position)) in self._gallery.sent
-        with_pixels = not is_there or server in self._missed
-        return await self._gallery.descriptor(self.images[position], with_pixels)
+        image, parcel = self.images[position], self._parcels[server, position]
+        if parcel.was_not_pulled:
+            parcel.form = "inline"
+        elif parcel.was_lost or (server, self.name_of(position)) not in self._gallery.sent:
+            parcel.form = self._gallery.pixel_form(server)
+        else:
+            parcel.form = "uuid"
+        parcel.pulls = image.pulls
+        return await self._gallery.descriptor(image, parcel.form, self.draft.media[position])
+
+    def _parcels_of(self, server: str, positions: Collection[int] | None) -> dict[int, _Parcel]:
+        chosen = self.images.keys() & (positions or self.images.keys())
+        return {position: self._parcels[server, position] for position in chosen}
 
     def note_delivered(self, server: str, positions: Collection[int] | None = None) -> None:
-        if self._gallery:
-            for position in self.images.keys() & (positions or self.images.keys()):
-                self._gallery.sent.put((server, self.name_of(position)), None)
+        if not self._gallery:
+            return
+        for position, parcel in self._parcels_of(server, positions).items():
+            self._gallery.sent.put((server, self.name_of(position)), None)
+            if parcel.was_not_pulled:  # only now is it clear that the URL was to blame
+                self._gallery.note_cannot_pull(server)
 
-    def note_refusal(self, server: str, reply: bytes) -> bool:
-        """True if the server had lost an image, so that its next copy will have the pixels."""
-        if not self._gallery or not self.images or server in self._missed:
+    def note_refusal(
+        self, server: str, reply: bytes, positions: Collection[int] | None = None
+    ) -> bool:
+        """True if the server may have lacked pixels, which its next copy will then bring."""
+        if not self._gallery:
             return False
-        if _CACHE_MISS not in reply:
-            return False
-        self._missed.add(server)
-        for position in self.images:
-            self._gallery.sent.pop((server, self.name_of(position)), None)
-        return True
+        parcels = self._parcels_of(server, positions)
+        forms = {parcel.form for parcel in parcels.values()}
+        if "uuid" in forms and _CACHE_MISS in reply:
+            for position, parcel in parcels.items():
+                parcel.was_lost = True
+                self._gallery.sent.pop((server, self.name_of(position)), None)
+            return True
+        if any(sign in reply for sign in _FETCH_FAILURES) and any(
+            parcel.form == "url" and parcel.pulls == self.images[position].pulls
+            for position, parcel in parcels.items()
+        ):
+            for parcel in parcels.values():
+                parcel.was_not_pulled = True
+            return True
+        return False

@@ -32,6 +32,27 @@ async def test_an_image_is_served_by_token_and_in_base64(store):
     assert tuple(store.counts) == COUNTS
 
 
+async def test_base64_is_shared_only_while_an_image_is_pinned(store):
+    image = await store.acquire(inline(png()), b"")
+    first, second = await asyncio.gather(image.base64_pieces(), image.base64_pieces())
+    assert first is second
+    store.release(image)
+    assert await image.base64_pieces() == first
+    assert image.base64 is None
+
+
+async def test_an_image_that_is_taken_by_token_stays_until_it_is_released(make_store):
+    store = make_store(max_bytes=SIZE + 100)
+    image = await store.acquire(inline(png()), b"")
+    store.release(image)
+    assert store.take("unknown") is None
+    assert store.take(image.token) is image
+    assert await status_of(store.acquire(inline(png()), b"another salt")) == 429
+    store.release(image)
+    await store.acquire(inline(png()), b"another salt")
+    assert store.take(image.token) is None
+
+
 async def test_one_file_is_decoded_once_however_it_comes(store, origin):
     [text] = inline(png())
     sources = [[text], [text[:5], b"", text[5:]], origin.serve(png())] * 4

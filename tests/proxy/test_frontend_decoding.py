@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from router.proxy import gallery
 from tests.support.images import forms_of, image_file, image_part, parts_of, remember_images
 from tests.support.prompts import MESSAGES, RESPONSES, chat, media_part, text_part, words
 from tests.support.replies import answer
@@ -164,7 +165,9 @@ async def test_a_bad_image_is_named_and_never_dispatched(start, backend, part, p
 
 
 @pytest.mark.parametrize("render_works", [True, False])
-@pytest.mark.parametrize("spelling", ["typed", "untyped", "mistyped", "escaped", "with options"])
+@pytest.mark.parametrize(
+    "spelling", ["typed", "untyped", "mistyped", "with a source", "escaped", "with options"]
+)
 async def test_a_refused_url_is_passed_on_to_no_one(start, backend, host, render_works, spelling):
     if not render_works:
         backend.always["render"] = answer(500)
@@ -173,6 +176,7 @@ async def test_a_refused_url_is_passed_on_to_no_one(start, backend, host, render
     part = {
         "untyped": {"image_url": url},
         "mistyped": {**image_part(url, uuid="u"), "type": "text"},
+        "with a source": {**image_part(url, uuid="u"), "type": "image", "source": {}},
     }
     options = {"image": {"image_mode": "L"}} if spelling == "with options" else None
     body = json.dumps(asking(part.get(spelling, image_part(url)), media_io_kwargs=options))
@@ -180,6 +184,72 @@ async def test_a_refused_url_is_passed_on_to_no_one(start, backend, host, render
         body = body.replace("image", "\\u0069mage")
     assert (await router.post(body.encode())).status == 400
     assert host.count("other") + backend.count() + backend.count("render") == 0
+
+
+@pytest.mark.parametrize("stray", [{"video_url": None}, {"image_url": None, "uuid": "u"}])
+async def test_a_media_key_on_a_message_does_not_hide_its_images(start, backend, host, stray):
+    body = asking(image_part(f"{host.url}/private"))
+    body["messages"][0] |= stray
+    assert (await (await start()).post(body)).status == 400
+    assert host.count("other") + backend.count() + backend.count("render") == 0
+
+
+async def test_what_is_no_content_part_is_left_alone(start, backend):
+    others = {
+        "metadata": {"uuid": "kept"},
+        "documents": [{"title": "a", "image_url": "kept"}],
+        "chat_template_kwargs": {"image_url": "kept"},
+    }
+    assert (await (await start()).post(asking(image_part(RED), **others))).status == 200
+    assert others.items() <= backend.seen()[0].json.items()
+
+
+async def test_a_parts_fields_for_the_template_are_kept(start, backend):
+    router = await start()
+    for language in ("cs", "de"):
+        await router.post(asking(image_part(RED, source_lang_code=language)))
+    for seen in (backend.seen("render"), backend.seen()):
+        assert list(map(forms_of, seen)) == [["inline"], ["uuid"]]
+        assert [parts_of(one)[0]["source_lang_code"] for one in seen] == ["cs", "de"]
+
+
+@pytest.mark.parametrize("repeat", [image_part(RED), {"image_url": None, "uuid": "red"}])
+async def test_a_requests_pixels_are_limited_with_repeats_counted(start, monkeypatch, repeat):
+    monkeypatch.setattr(gallery, "MAX_REQUEST_PIXEL_BYTES", 3 * len(PIXELS))
+    router, first = await start(), image_part(RED, uuid="red")
+    assert (await router.post(asking(first, repeat, repeat))).status == 200
+    refused = await router.post(asking(first, repeat, repeat, repeat))
+    assert (refused.status, "takes the request past" in refused.error) == (400, True)
+    await router.drained()
+    assert [one.pins for one in router.inside.parts.gallery.store._shelf.by_token.values()] == [0]
+
+
+@pytest.mark.parametrize(
+    ("status", "error"),
+    [
+        (422, {"message": "Failed to fetch media from URL: HTTP 404 error"}),
+        (400, {"message": "The URL must be from one of the allowed domains: ['a']"}),
+        (500, {"message": "Cannot connect to host", "type": "InternalServerError"}),
+    ],
+)
+async def test_an_engine_that_cannot_pull_gets_pixels_inline(start, backend, caplog, status, error):
+    router = await start(media_url="http://router:1")
+    backend.script("generate", answer(status, {"error": error}))
+    assert [(await router.post(asking(image_part(one)))).status for one in (RED, BLUE)] == [200] * 2
+    assert list(map(forms_of, backend.seen())) == [["url"], ["inline"], ["inline"]]
+    assert caplog.text.count("Check --media-url") == 1
+
+
+async def test_a_failure_after_the_pull_is_not_blamed_on_the_media_url(start, backend):
+    router = await start(media_url="http://router:1")
+
+    async def pull_and_fail(seen):
+        await router.get(parts_of(seen)[0]["image_url"]["url"].removeprefix("http://router:1"))
+        return await answer(422, {"error": {"message": "Failed to fetch media"}})(seen)
+
+    backend.script("generate", pull_and_fail)
+    reply = await router.post(asking(image_part(RED)))
+    assert (reply.status, backend.count()) == (422, 1)
 
 
 async def test_what_has_no_image_for_it_stays_on_the_plain_path(start_router, start_backend):

@@ -6,7 +6,17 @@ import pytest
 
 from router.policy.dispatcher import Dispatcher
 from tests.support.events import Publisher
-from tests.support.prompts import MESSAGES, MODEL, chat, media_part, render, text_part, words
+from tests.support.prompts import (
+    MESSAGES,
+    MODEL,
+    RESPONSES,
+    body_for,
+    chat,
+    media_part,
+    render,
+    text_part,
+    words,
+)
 from tests.support.replies import answer
 from tests.support.waiting import eventually
 
@@ -41,6 +51,14 @@ async def test_text_and_messages_get_no_defaults(start_backend, start_router, ca
     sent = [json.dumps(body).encode() for body in (chat("an image"), image, image)]
     assert [seen.body for seen in backend.seen()] == sent
     assert caplog.text.count("cannot apply mm_processor_kwargs to /v1/messages") == 1
+
+
+async def test_a_turn_after_stored_ones_gets_the_defaults(start_backend, start_router):
+    backend = await start_backend()
+    router = await start_router(backend, models=MODELS)
+    first = await router.post(body_for(RESPONSES), RESPONSES)
+    await router.post(body_for(RESPONSES, previous_response_id=first.json["id"]), RESPONSES)
+    assert [seen.json.get("mm_processor_kwargs") for seen in backend.seen()] == [None, DEFAULTS]
 
 
 async def test_an_engine_that_refuses_the_defaults_is_named(start_backend, start_router, caplog):

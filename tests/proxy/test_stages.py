@@ -6,6 +6,7 @@ import json
 import pytest
 from aiohttp import web
 
+from router.policy.dispatcher import Dispatcher, QueueFullError
 from tests.support.images import forms_of, image_file, image_part, parts_of, remember_images
 from tests.support.prompts import (
     API_PATHS,
@@ -114,6 +115,8 @@ async def test_a_decoder_that_holds_nearly_all_needs_no_prefiller(start):
     [
         (chat(LONG, n=2), "/v1/chat/completions"),
         (chat(LONG, prompt_logprobs=0), "/v1/chat/completions"),
+        (chat(LONG, truncate_prompt_tokens=-1), "/v1/chat/completions"),
+        ({"input": LONG, "truncation": "auto"}, RESPONSES),
         ({"prompt": [LONG, "two"]}, COMPLETIONS),
         ({"input": LONG, "background": True}, RESPONSES),
         ({"input": LONG, "tools": [{"type": "code_interpreter"}]}, RESPONSES),
@@ -223,6 +226,70 @@ async def test_with_frontend_decoding_pixels_reach_only_the_encoder_and_only_onc
     uuid = parts_of((encoders[0].seen() + encoders[1].seen())[0])[0]["uuid"]
     embeds = {"type": "image_embeds", "image_embeds": GRID, "uuid": uuid}
     assert [parts_of(seen) for seen in engine.seen()] == [[embeds]] * 3
+
+
+async def test_every_item_that_an_encoder_has_lost_is_sent_again(start):
+    router, encoder, engine = await start("encode", "combined", frontend_decoding=True)
+    caches = remember_images(encoder)
+    await router.post(asking(RED, BLUE))
+    caches["generate"].clear()
+    await engine.restart()
+    await eventually(lambda: router.credit(engine, asking(RED, BLUE)), 0)
+    await router.post(asking(RED, BLUE))
+    assert sorted(map(forms_of, encoder.seen()[2:])) == [["inline"]] * 2 + [["uuid"]] * 2
+    assert [part["type"] for part in parts_of(engine.seen()[-1])] == ["image_embeds"] * 2
+
+
+async def test_a_grid_outlasts_an_encoder_hit_that_leaves_it_out(start):
+    entry = {"metadata": GRID}
+    router, _, engine = await start("encode", "combined", entry=entry, frontend_decoding=True)
+    await router.post(asking(RED))
+    entry["metadata"] = {}
+    await engine.restart()
+    await eventually(lambda: router.credit(engine, asking(RED)), 0)
+    await router.post(asking(RED))
+    assert parts_of(engine.seen()[-1])[0]["image_embeds"] == GRID
+
+
+async def test_each_model_gets_its_own_grid_for_an_image(start_backend, start_router):
+    engines, encoders = {}, []
+    for model, side in (("one", 2), ("two", 4)):
+        engines[model] = await start_backend(model=model)
+        encoder = await start_backend(model=model, events=False)
+        encoder.settings, encoder.caches = {"role": "encode"}, False
+        entry = {"metadata": {"image_grid_thw": [1, side, side]}}
+        adding(encoder, lambda seen, entry=entry: {"ec_transfer_params": {"name": entry}})
+        encoders.append(encoder)
+    router = await start_router(*engines.values(), *encoders, mode="always", frontend_decoding=True)
+    for model in ("one", "two", "one"):
+        await router.post(asking(RED) | {"model": model})
+    assert [one.count() for one in encoders] == [1, 1]
+    assert [parts_of(seen)[0]["image_embeds"] for seen in engines["one"].seen()] == [GRID] * 2
+
+
+async def test_a_full_queue_at_the_encoders_costs_no_answer(start, monkeypatch):
+    router, encoder, engine = await start("encode", "combined")
+    submit = Dispatcher.submit
+
+    def refuse_encoding(dispatcher, demand, now):
+        if not demand.generates:
+            raise QueueFullError(1)
+        return submit(dispatcher, demand, now)
+
+    monkeypatch.setattr(Dispatcher, "submit", refuse_encoding)
+    assert (await router.post(asking(RED))).status == 200
+    assert (encoder.count(), engine.count()) == (0, 1)
+
+
+@pytest.mark.parametrize("roles", [("encode", "combined"), ("prefill", "decode")])
+async def test_a_clients_own_embeddings_are_refused(start, roles):
+    body = asking({"type": "image_embeds", "image_embeds": GRID, "uuid": "u"})
+    router, *backends = await start(*roles)
+    reply = await router.post(body)
+    assert (reply.status, reply.json["error"]["param"]) == (400, "messages[0].content[0]")
+    assert not any(one.count() + one.count("render") for one in backends)
+    trusting, *_ = await start(*roles, allow_engine_fields=True)
+    assert (await trusting.post(body)).status == 200
 
 
 async def test_an_embeddings_address_is_passed_on_and_never_kept(start):

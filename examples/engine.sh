@@ -3,7 +3,7 @@
 #
 #   engine.sh encode|prefill|decode|combined MODEL --port PORT [more of vLLM's flags]
 #
-# EMBEDDINGS  a folder that the encoder writes, and a prefill or combined engine reads
+# EMBEDDINGS  a folder that the encoder writes, and the other engines read
 # VLLM        the program to run, by default `vllm`
 set -euo pipefail
 
@@ -30,12 +30,12 @@ case $role in
     flags=(--no-enable-prefix-caching)
     share_embeddings ec_producer
     ;;
-  prefill | combined)
-    if [[ $role == prefill ]]; then share_kv kv_producer; fi
-    if [[ ${EMBEDDINGS:-} ]]; then share_embeddings ec_consumer; fi
-    ;;
+  prefill) share_kv kv_producer ;;
   decode) share_kv kv_consumer ;;
+  combined) ;;
   *) fail "the role must be encode, prefill, decode or combined, not '$role'" ;;
 esac
+# A decoder too: after a preemption it computes the prompt again, and it may have no pixels.
+if [[ $role != encode && ${EMBEDDINGS:-} ]]; then share_embeddings ec_consumer; fi
 
 exec "${VLLM:-vllm}" serve "$model" --host 127.0.0.1 "${flags[@]}" "$@"

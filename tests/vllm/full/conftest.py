@@ -1,7 +1,7 @@
 import pytest
 
 from tests.vllm.harness.engines import Engine, Renderer
-from tests.vllm.harness.models import TEXT, text_adapter
+from tests.vllm.harness.models import TEXT, VISION, text_adapter
 from tests.vllm.harness.process import running
 
 POOL_TOKENS = 4096
@@ -42,3 +42,11 @@ def engines(text_servers):
 def renderer(text_servers):
     """Of the engines' version and model. It knows no adapter."""
     return text_servers[1]
+
+
+@pytest.fixture(scope="package")
+def plain_vision(logs):
+    """Qwen3-VL with no role and no settings, which other set-ups are compared with."""
+    engine = Engine(VISION, logs / "plain-vision.log", "--trust-request-mm-kwargs", tap=True)
+    with running(engine):
+        yield engine

@@ -8,7 +8,6 @@ import pytest
 from tests.vllm.checks import wait_for_credit, whole_blocks
 from tests.vllm.full.imagery import Tap, data_url, painting, question, saved, score
 from tests.vllm.full.topologies import ExampleEngine, configured_router, example_settings
-from tests.vllm.harness.engines import Engine
 from tests.vllm.harness.models import VISION
 from tests.vllm.harness.process import running
 from tests.vllm.prompts import APIS, CHAT, IMAGE_APIS
@@ -17,14 +16,14 @@ either_path = pytest.mark.parametrize("decoding", [True, False], ids=["decoded",
 
 
 class Fleet:
-    def __init__(self, logs, embeddings):
+    def __init__(self, logs, embeddings, reference):
         self.embeddings = embeddings
-        self.reference = Engine(VISION, logs / "reference.log")
+        self.reference = reference
         self.encoder = ExampleEngine("encode", logs / "encode.log", embeddings)
         self.pd = ExampleEngine("combined", logs / "combined.log", embeddings)
         # Under P/D nothing is written to the folder, so this one encodes for itself.
         self.prefiller = ExampleEngine("prefill", logs / "prefill.log", embeddings)
-        self.decoder = ExampleEngine("decode", logs / "decode.log")
+        self.decoder = ExampleEngine("decode", logs / "decode.log", embeddings)
         self.with_roles = [self.encoder, self.pd, self.prefiller, self.decoder]
 
     def stored(self):
@@ -42,9 +41,9 @@ def embeddings(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def fleet(logs, embeddings):
-    fleet = Fleet(logs, embeddings)
-    with running(fleet.reference, *fleet.with_roles):
+def fleet(logs, embeddings, plain_vision):
+    fleet = Fleet(logs, embeddings, plain_vision)
+    with running(*fleet.with_roles):
         yield fleet
 
 
@@ -156,6 +155,24 @@ def test_a_hit_at_the_encoder_skips_the_pixels(start, fleet, new_image):
     assert {answer.backend for answer in answers} == {fleet.pd.url, fleet.prefiller.url}
     assert encoder.forms() == [["url"], ["uuid"]]
     assert answers[0].agrees_with(answers[1])
+
+
+@either_path
+def test_an_image_is_encoded_once_for_each_processor_setting(start, fleet, new_image, decoding):
+    router, image, stored = start("e-p-d", decoding), new_image(size=(512, 512)), fleet.stored()
+    bodies = [
+        question([image], "What is it?", mm_processor_kwargs={"size": {"longest_edge": pixels}})
+        for pixels in (65_536, 147_456)
+    ]
+
+    answers = [score(router, body) for body in bodies]
+
+    assert len(fleet.stored() - stored) == 2
+    assert answers[1].prompt_tokens - answers[0].prompt_tokens == 144 - 64
+    assert stages(router, "encode") == stages(router, "prefill") == {"done": 2}
+    assert router.metric("warmroute_retries_total") == 0
+    for answer, body in zip(answers, bodies, strict=True):
+        assert answer.agrees_with(score(fleet.reference, body))
 
 
 @pytest.mark.parametrize("api", IMAGE_APIS)

@@ -1,14 +1,14 @@
 """The router fetches and decodes images, and Qwen3-VL answers as if it had done so itself."""
 
+import itertools
+
 import pytest
 from PIL import Image
 
 from tests.vllm.checks import whole_blocks
 from tests.vllm.full.imagery import Tap, data_url, image_host, painting, question, saved, score
-from tests.vllm.full.topologies import configured_router, wait_for_engines
-from tests.vllm.harness.engines import Engine
-from tests.vllm.harness.models import VISION
-from tests.vllm.harness.process import running, wait_until
+from tests.vllm.full.topologies import OWN_ADDRESS, configured_router, wait_for_engines
+from tests.vllm.harness.process import fetch, wait_until
 from tests.vllm.prompts import CHAT
 
 
@@ -37,10 +37,8 @@ KINDS = {
 
 
 @pytest.fixture(scope="module")
-def engine(logs):
-    engine = Engine(VISION, logs / "plain.log", tap=True)
-    with running(engine):
-        yield engine
+def engine(plain_vision):
+    return plain_vision
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +54,7 @@ def pixels(request):
 
 
 def settings(engine, pixels):
-    pulled = {"media_url": "its own"} if pixels == "url" else {}
+    pulled = {"media_url": OWN_ADDRESS} if pixels == "url" else {}
     return {"backends": [{"url": engine.url}], "frontend_decoding": True, **pulled}
 
 
@@ -133,6 +131,39 @@ def test_an_image_that_the_engine_lost_is_sent_again(router, engine, host, pixel
 
     assert tap.forms() == [["uuid"], [pixels], ["uuid"]]
     assert all(answer.agrees_with(first) for answer in answers)
+    assert host.fetches[url] == 1
+
+
+def test_an_engine_that_cannot_pull_gets_its_pixels_inline(tmp_path, engine, prompts):
+    """The engine's own port stands for any server that is not this replica."""
+    misled = settings(engine, "url") | {"media_url": engine.url}
+    bodies = [question([data_url(saved(painting(prompts.rng)))], "What?") for _ in range(2)]
+    with configured_router(tmp_path, misled) as router:
+        answers = [score(router, body, stream=True) for body in bodies]
+
+    assert router.log.read_text().count("Check --media-url") == 1
+    for answer, body in zip(answers, bodies, strict=True):
+        assert answer.agrees_with(score(engine, body))
+
+
+def test_no_spelling_has_the_engine_fetch_a_refused_url(tmp_path, engine, host, prompts):
+    url = host.publish(saved(painting(prompts.rng)))
+    kinds = [{}, *({"type": kind} for kind in ("image_url", "input_image", "image", "text", "x"))]
+    extras = [{}, {"uuid": "u"}, {"uuid": None}, {"text": "a"}, {"uuid": "u", "source": {}}]
+    parts = [
+        {**kind, **extra, "image_url": source}
+        for kind, extra, source in itertools.product(kinds, extras, (url, {"url": url}))
+    ]
+    bodies = [
+        question([], "") | {"messages": [{"role": "user", "content": [part], **stray}]}
+        for part, stray in itertools.product(parts, ({}, {"video_url": None}))
+    ]
+    with configured_router(tmp_path, settings(engine, "url") | {"allow_media_hosts": []}) as router:
+        for body in bodies:
+            fetch(router.url + CHAT, body | {"max_tokens": 1})
+            assert host.fetches[url] == 0, body
+
+    score(engine, question([url], "The engine itself would fetch it."))
     assert host.fetches[url] == 1
 
 

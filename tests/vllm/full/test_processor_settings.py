@@ -6,13 +6,12 @@ import pytest
 
 from tests.vllm.checks import whole_blocks
 from tests.vllm.full.imagery import data_url, painting, question, saved, score
-from tests.vllm.full.topologies import configured_router
+from tests.vllm.full.topologies import TRUST, configured_router
 from tests.vllm.harness.engines import Engine
 from tests.vllm.harness.models import VISION
 from tests.vllm.harness.process import fetch, running
 from tests.vllm.prompts import CHAT, MESSAGES, RESPONSES
 
-TRUST = "--trust-request-mm-kwargs"
 # For Qwen3-VL an "edge" is an area in pixels, and a token covers 1,024 of them.
 DEFAULTS = {
     "size": {"shortest_edge": 16_384, "longest_edge": 102_400},
@@ -42,15 +41,14 @@ def model():
 
 
 @pytest.fixture(scope="module")
-def servers(logs):
+def servers(logs, plain_vision):
     by_flag = ("--mm-processor-kwargs", json.dumps(DEFAULTS))
     engines = {
-        "trusting": Engine(VISION, logs / "trusting.log", TRUST),
         "flagged": Engine(VISION, logs / "flagged.log", TRUST, *by_flag),
         "wary": Engine(VISION, logs / "wary.log"),
     }
     with running(*engines.values()):
-        yield engines
+        yield engines | {"trusting": plain_vision}
 
 
 def settings(engine, **more):

@@ -12,7 +12,9 @@ from tests.vllm.harness.models import VISION
 from tests.vllm.harness.process import free_port, running, wait_until
 from tests.vllm.harness.router import Router
 
+TRUST = "--trust-request-mm-kwargs"
 EXAMPLES = Path(__file__).parents[3] / "examples"
+OWN_ADDRESS = "http://127.0.0.1:8000"  # the router's, in the examples
 _NIXL_ON_LOOPBACK = {
     "UCX_TLS": "sm,self,tcp",
     "UCX_NET_DEVICES": "lo",
@@ -23,14 +25,14 @@ _NIXL_ON_LOOPBACK = {
 class ExampleEngine(Engine):
     """Started by engine.sh. The harness adds only what makes it small and observable."""
 
-    def __init__(self, role: str, log: Path, embeddings: Path | None = None) -> None:
+    def __init__(self, role: str, log: Path, embeddings: Path) -> None:
         program = log.with_suffix(".sh")
         variables = _NIXL_ON_LOOPBACK | {
             "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
-            "EMBEDDINGS": str(embeddings or ""),
+            "EMBEDDINGS": str(embeddings),
             "VLLM": str(program),
         }
-        super().__init__(VISION, log, variables=variables, scale_out=False, tap=True)
+        super().__init__(VISION, log, TRUST, variables=variables, scale_out=False, tap=True)
         self.role = role
         command = list(map(str, self._command))
         serve, events = command.index("serve"), command.index("--kv-events-config")
@@ -51,14 +53,14 @@ def example_settings(topology: str, engines: list[ExampleEngine]) -> dict:
 
 @contextmanager
 def configured_router(folder: Path, settings: dict) -> Iterator[Router]:
-    """It renders every request unless told otherwise. Any `media_url` becomes its own address."""
+    """It renders every request unless told otherwise. OWN_ADDRESS becomes its true one."""
     file = folder / "router.yaml"
     router = Router([], folder / "router.log", "--config", str(file))
     settings = {"render": {"mode": "always"}} | settings
-    if "media_url" in settings:
+    if settings.get("media_url") == OWN_ADDRESS:
         settings["media_url"] = router.url
     if settings.get("frontend_decoding"):
-        settings["allow_media_hosts"] = ["127.0.0.1"]
+        settings.setdefault("allow_media_hosts", ["127.0.0.1"])
     file.write_text(yaml.safe_dump(settings, sort_keys=False))
     try:
         with running(router):

@@ -70,7 +70,10 @@ def look_up(
 def _rules(model: str, config: Json, processor_kwargs: Json) -> dict[str, Rule]:
     try:
         is_prefix_lm(config)
-        return family_rules(config, processor_kwargs)
+        rules = family_rules(config, processor_kwargs)
+        if any(rule.embeddings < 1 for rule in rules.values()):
+            raise ValueError("an item would have no tokens")
+        return rules
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         problem = f"the config.json or mm_processor_kwargs of {model} is malformed ({error})"
         raise BudgetError(problem) from None
@@ -111,6 +114,8 @@ def _download_config(model: str, offline: bool) -> Path:
     if model.startswith(("/", ".")):
         raise BudgetError(f"{model} is no folder on this machine")
     if not find_spec("huggingface_hub"):
+        if offline:
+            raise BudgetError(f"{model} is no folder")
         raise BudgetError(f"{model} is no folder, and a download needs transformers ({INSTALL})")
     from huggingface_hub import hf_hub_download
 

@@ -11,10 +11,13 @@ import uvloop
 
 from router.engine.download import DEFAULT_MODEL, ModelError, model_folder
 from router.engine.runner import Runner
+from router.engine.scheduler import DEFAULT_STEP_TOKENS
 from router.engine.server import LimitsError, running_engine
 from router.engine.simulated import SimulatedRunner
+from router.engine.step_budget import choose_step_budget
 
 POSITIVE = click.IntRange(min=1)
+NO_MODEL = "simulated"
 
 
 @click.command(context_settings={"show_default": True})
@@ -22,14 +25,19 @@ POSITIVE = click.IntRange(min=1)
 @click.option(
     "--model",
     show_default=f"{DEFAULT_MODEL}, or `simulated`",
-    help="A SmolVLM model or folder. With --simulated, only the name to serve.",
+    help="A SmolVLM model or folder. With --simulated, any model's name or folder.",
 )
 @click.option("--host", default="127.0.0.1", help="The address to listen on.")
 @click.option("--port", default=8001, type=click.IntRange(0, 65535), help="0 picks a free port.")
 @click.option("--block-size", default=16, type=POSITIVE, help="Tokens in a KV block.")
 @click.option("--num-gpu-blocks", type=click.IntRange(min=2), help="Blocks in the KV cache.")
 @click.option("--max-model-len", type=POSITIVE, help="The most tokens in a prompt and its answer.")
-@click.option("--max-num-batched-tokens", default=8192, type=POSITIVE, help="Tokens in a step.")
+@click.option(
+    "--max-num-batched-tokens",
+    type=POSITIVE,
+    show_default=f"{DEFAULT_STEP_TOKENS}, or a prefix-LM model's largest media item",
+    help="Tokens in a step.",
+)
 @click.option("--api-key", help="Require this bearer token on /v1 routes.")
 @click.option(
     "--speed",
@@ -43,11 +51,18 @@ def engine(simulated: bool, model: str | None, speed: float | None, **options: A
         raise click.UsageError("--speed needs --simulated")
     if speed is not None and math.isnan(speed):
         raise click.UsageError("--speed must be a number")
-    runner = (
-        SimulatedRunner(model or "simulated", speed or 1)
-        if simulated
-        else _load(model or DEFAULT_MODEL)
-    )
+    given = options["max_num_batched_tokens"]
+    runner: Runner
+    if simulated:
+        name = model or NO_MODEL
+        budget = choose_step_budget(None if name == NO_MODEL else name, given)
+        runner = SimulatedRunner(name, speed or 1, budget.image_tokens)
+    else:
+        runner = _load(model or DEFAULT_MODEL)
+        budget = choose_step_budget(runner.name, given)
+    if budget.remark:
+        click.echo(budget.remark, err=True)
+    options.update(max_num_batched_tokens=budget.tokens, prefix_lm=budget.prefix_lm)
     try:
         uvloop.run(_serve(runner, options))
     except LimitsError as error:

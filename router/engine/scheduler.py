@@ -7,7 +7,7 @@
         events = scheduler.complete(step, simulated.sample(step), now)
 
 - Each step has a token budget. Running requests take from it first, then waiting ones in order
-  of arrival; a long prompt is computed in chunks.
+  of arrival; a long prompt is computed in chunks. For a prefix-LM model, none ends inside an item.
 - A request is admitted once its whole prompt fits. Its cache hit is fixed at that moment.
 - Blocks can be hit as soon as they are scheduled, but are announced only after the step.
 - When blocks run out, the newest running request loses its own and waits at the queue's head.
@@ -24,15 +24,18 @@ from router.engine.prompt import Media, Prompt
 
 FinishReason = Literal["length", "stop", "abort"]
 
+DEFAULT_STEP_TOKENS = 8192
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
     num_gpu_blocks: int
     block_size: int = 16
     # vLLM's defaults for a server on an H100.
-    max_num_batched_tokens: int = 8192
+    max_num_batched_tokens: int = DEFAULT_STEP_TOKENS
     max_num_seqs: int = 1024
     largest_media_tokens: int = 16384
+    prefix_lm: bool = False
 
     @property
     def kv_tokens(self) -> int:
@@ -120,6 +123,9 @@ class Scheduler:
             raise ValueError(f"the request exceeds the KV cache of {limits.kv_tokens} tokens")
         if any(item.length > limits.encoder_tokens for item in prompt.media):
             raise ValueError(f"an image exceeds the encoder's {limits.encoder_tokens} tokens")
+        step_tokens = limits.max_num_batched_tokens
+        if limits.prefix_lm and any(item.length > step_tokens for item in prompt.media):
+            raise ValueError(f"an image exceeds a step's {step_tokens} tokens, and cannot be split")
         request.chain = Chain(prompt, limits.block_size)
         self.waiting.append(request)
 
@@ -236,6 +242,8 @@ class Scheduler:
                 continue
             if item.offset >= stop:
                 break
+            if item.end > stop and self.limits.prefix_lm:
+                return max(start, item.offset)
             if item not in cache:
                 if item.length > step.encoder_tokens_left or not cache.has_room_for(item):
                     return max(start, item.offset)

@@ -14,7 +14,7 @@ from router.engine.metrics import EngineMetrics
 from router.engine.publisher import Publisher
 from router.engine.routes import Routes
 from router.engine.runner import Runner
-from router.engine.scheduler import Limits, Scheduler
+from router.engine.scheduler import DEFAULT_STEP_TOKENS, Limits, Scheduler
 from router.engine.stepper import Stepper
 
 # Requests in flight are cut off, as if the engine had been killed.
@@ -42,12 +42,13 @@ async def running_engine(
     block_size: int = 16,
     num_gpu_blocks: int | None = None,
     max_model_len: int | None = None,
-    max_num_batched_tokens: int = 8192,
+    max_num_batched_tokens: int = DEFAULT_STEP_TOKENS,
+    prefix_lm: bool = False,
     api_key: str | None = None,
 ) -> AsyncIterator[LocalEngine]:
     """For example: `async with running_engine(SimulatedRunner(speed=100)) as engine`."""
     num_gpu_blocks = num_gpu_blocks or runner.default_kv_tokens // block_size + 2
-    limits = Limits(num_gpu_blocks, block_size, max_num_batched_tokens)
+    limits = Limits(num_gpu_blocks, block_size, max_num_batched_tokens, prefix_lm=prefix_lm)
     longest = min(runner.context_tokens, limits.kv_tokens)
     max_model_len = max_model_len or longest
     if max_model_len > longest:

@@ -49,8 +49,11 @@ class SimulatedRunner:
     vocabulary_size = 2**32
     stop_token: int | None = None
 
-    def __init__(self, name: str = "simulated", speed: float = 1) -> None:
+    def __init__(
+        self, name: str = "simulated", speed: float = 1, largest_image_tokens: int | None = None
+    ) -> None:
         self.name = name
+        self._largest_image_tokens = largest_image_tokens
         self._speed = speed
         self._step_ends_at = 0.0
 
@@ -70,6 +73,7 @@ class SimulatedRunner:
                     tokens.extend(tokenize(part))
                 else:
                     length = timing.image_tokens(*part.image.size)
+                    length = min(length, self._largest_image_tokens or length)
                     media.append(Media(part.identifier, len(tokens) + 1, length))
                     tokens.extend([IMAGE_START, *[IMAGE_PAD] * length, IMAGE_END])
             tokens.append(TURN_END)

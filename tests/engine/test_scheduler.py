@@ -33,6 +33,14 @@ def test_a_long_prompt_is_chunked_behind_those_that_decode():
     assert spans(steps) == [[(0, 4), (0, 6)], [(4, 5), (6, 15)], [(5, 6), (15, 20)]]
 
 
+def test_a_prefix_lm_models_image_is_never_split():
+    scheduler = Scheduler(Limits(100, block_size=4, max_num_batched_tokens=10, prefix_lm=True))
+    prompt = Prompt(range(22), [Media("a", 3, 10), Media("b", 14, 4)])
+    assert spans(run(scheduler, Request(prompt, 1))) == [[(0, 3)], [(3, 13)], [(13, 22)]]
+    with pytest.raises(ValueError, match="exceeds a step's 10 tokens"):
+        scheduler.add(Request(Prompt(range(12), [Media("c", 0, 11)]), 1))
+
+
 def test_a_block_can_be_hit_in_the_step_that_computes_it_but_never_the_last_token():
     first, second = Request(Prompt(range(12)), 1), Request(Prompt(range(12)), 1)
     steps = run(Scheduler(Limits(100, block_size=4)), first, second)

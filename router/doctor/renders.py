@@ -12,6 +12,7 @@ from router.protocol.request import Caller, read_request
 from router.render.job import Job
 
 _SCALE_OUT = "Start it with --enable-scale-out, or name a render server with --render."
+_TEMPLATE = "If clients use those, start it with --chat-template FILE."
 _UPGRADE = "Upgrade it to vLLM 0.32 or later."
 
 
@@ -72,7 +73,9 @@ class Renders:
             report.ok("render", server.url, "renders all four APIs")
         for (problem, cure), names in apis_by_problem.items():
             message = f"does not render {', '.join(names)} ({problem})"
-            if all(any(name in other.layouts for other in renderers) for name in names):
+            if cure == _TEMPLATE:  # then it does not serve them either
+                report.warn("render", server.url, message, cure)
+            elif all(any(name in other.layouts for other in renderers) for name in names):
                 report.warn("render", server.url, f"{message}, so others do that for it", cure)
             else:
                 report.fail("render", server.url, f"{message}, so they are routed by load", cure)
@@ -91,5 +94,5 @@ def _diagnose(server: Server, answer: Answer) -> tuple[str, str]:
     if answer.status == 200:
         return "its reply holds no layout", _UPGRADE
     if b"chat template" in answer.body:
-        return "it has no chat template", "Start it with --chat-template FILE."
+        return "it has no chat template", _TEMPLATE
     return answer.problem, SEE_ITS_LOG

@@ -19,6 +19,7 @@ from router.fleet.client import (
     read_up_to,
 )
 from router.fleet.identity import Identity, identify, if_working, parsed
+from router.protocol.apis import CHAT
 from router.protocol.layout import Layout
 from router.protocol.status import (
     CacheConfig,
@@ -151,10 +152,20 @@ class Server:
             cure = "Check the URL, and start the server with --host 0.0.0.0 and that --port."
             report.fail("reach", self.url, f"does not answer as vLLM does: {problem}", cure)
             return
+        if await self._is_misplaced():
+            cure = "If it is a render server, name it with --render instead of --backend."
+            report.fail("reach", self.url, f"has no {CHAT.path}", cure)
+            return
         self.is_up = True
         version, model = self.identity.version or "of an unknown version", self.model
         report.ok("reach", self.url, f"runs vLLM {version}" + (f" with {model}" if model else ""))
+        if not self.identity.version:
+            problem = "does not tell its version, so it may be paired with a wrong render server"
+            report.warn("version", self.url, problem, "Let GET /version through to vLLM.")
         self._check_key()
+
+    async def _is_misplaced(self) -> bool:
+        return False
 
     async def _ask_about_itself(self) -> str | None:
         """Returns what is wrong. Raises one of NETWORK_ERRORS."""
@@ -212,6 +223,10 @@ class Engine(Server):
         page = await self.metrics_page()
         self.metrics, self.config = parse_metrics(page), parse_cache_config(page)
         return await super()._ask_about_itself()
+
+    async def _is_misplaced(self) -> bool:
+        """An engine would refuse the empty body with 400."""
+        return not self.config and (await self.post(CHAT.path, b"{}")).status == 404
 
     async def examine(self) -> None:
         await super().examine()

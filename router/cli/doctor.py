@@ -51,7 +51,7 @@ def doctor(config: Path | None, model: str | None, as_json: bool, **flags: Any) 
 
 
 def _check_fleet(settings: Settings, as_json: bool) -> None:
-    if not settings.backends:
+    if not settings.backends and not settings.discovery.is_on:
         raise click.UsageError("no backend is given; add --backend http://HOST:PORT, or --model")
     try:
         findings = uvloop.run(check_fleet(settings))

@@ -10,6 +10,7 @@ import zmq.asyncio
 
 from router.doctor.agreement import check_agreement, distinct, usual_renderer
 from router.doctor.budgets import check_budgets
+from router.doctor.census import find_servers
 from router.doctor.findings import Finding, Report
 from router.doctor.probe import Probe, Served
 from router.doctor.renders import Renders, check_trust
@@ -34,7 +35,7 @@ async def check_fleet(settings: Settings, patience: Patience | None = None) -> l
             credentials = bearer(key.get_secret_value() if key else None)
             visit = Visit(settings, session, credentials, patience, report)
             async with asyncio.timeout(patience.total_s):
-                await Checkup(visit, context).run(settings.backends)
+                await Checkup(visit, context).run(await find_servers(visit))
     except TimeoutError:
         problem = f"was not checked in full within {patience.total_s:g} s"
         report.fail("time", "the fleet", problem, "Check fewer backends at a time, with --backend.")
@@ -49,11 +50,13 @@ class Checkup:
         self._report = visit.report
         self._context = context
         self._turns = asyncio.Semaphore(ENGINES_AT_ONCE)
+        self._has_render_servers = False
 
-    async def run(self, backends: Sequence[BackendSettings]) -> None:
+    async def run(self, servers: Sequence[BackendSettings]) -> None:
         visit = self._visit
-        engines = [Engine(one, visit) for one in {one.url: one for one in backends}.values()]
-        renderers = [Server(url, visit) for url in dict.fromkeys(visit.settings.render.urls)]
+        engines = [Engine(one, visit) for one in servers if one.role != "render"]
+        renderers = [Server(one.url, visit) for one in servers if one.role == "render"]
+        self._has_render_servers = bool(renderers)
         await asyncio.gather(*(server.examine() for server in (*engines, *renderers)))
         self._check_settings(engines)
         groups: dict[Group, list[Engine]] = {}
@@ -107,7 +110,7 @@ class Checkup:
         await asyncio.gather(*map(renders.collect, able))
         renderers: Sequence[Server] = (matching or generating) if generating else []
         renders.judge(renderers)
-        if generating and self._visit.settings.render.urls and not matching:
+        if generating and self._has_render_servers and not matching:
             self._report_unserved(generating[0])
         usual = usual_renderer(renderers)
         compared = [*(distinct(matching) if matching else filter(None, [usual])), *namesakes]

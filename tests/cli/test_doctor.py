@@ -81,3 +81,12 @@ async def test_a_floor_that_is_needed_and_unknown_gives_status_1(tmp_path, confi
     result = await run("--model", saved(tmp_path, config))
     assert result.exit_code == status
     assert words in result.output
+
+
+async def test_discovery_alone_names_a_fleet(start_backend, tmp_path, monkeypatch):
+    backend, file = await start_backend(), tmp_path / "backends"
+    file.write_text(backend.url)
+    monkeypatch.setenv("WARMROUTE_DISCOVERY_FILE", str(file))
+    result = await run()
+    assert result.exit_code == 0
+    assert f"probe        {backend.url} text" in result.output

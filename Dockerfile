@@ -1,0 +1,14 @@
+FROM python:3.12-slim AS build
+WORKDIR /source
+COPY pyproject.toml README.md ./
+COPY router router
+RUN python -m venv /opt/warmroute && /opt/warmroute/bin/pip install --no-cache-dir '.[k8s,otel]'
+
+FROM python:3.12-slim
+COPY --from=build /opt/warmroute /opt/warmroute
+ENV PATH=/opt/warmroute/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1
+# A number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+EXPOSE 8000 9090
+ENTRYPOINT ["warmroute"]
+CMD ["serve", "--host", "0.0.0.0"]

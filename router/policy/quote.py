@@ -8,7 +8,7 @@ from router.policy.target import Target
 from router.protocol.layout import Prompt
 
 Terms = dict[str, float]
-PrefixKey = tuple[int, int]
+PrefixKey = int
 
 
 class Quote(msgspec.Struct, gc=False):

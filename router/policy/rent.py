@@ -4,11 +4,14 @@ One request would never pay for a copy that mostly benefits later ones. So what 
 to the prefix's holder is added up as the prefix's rent, which then counts toward the copy.
 """
 
-from router.cache.index import Hit
+from xxhash import xxh3_64_intdigest
+
+from router.cache.keys import Geometry, layout_key
 from router.policy.habits import Habits
 from router.policy.quote import Choice, PrefixKey, Quote, Rent, Terms, encode_work
 from router.policy.speeds import prefill_work
 from router.policy.target import Target
+from router.protocol.layout import TOKEN_BYTES, Layout
 
 # A round is one request for each target. Seconds would mean different things on CPUs and GPUs.
 HALF_LIFE_ROUNDS = 200.0
@@ -41,7 +44,7 @@ class Rents:
         """Gives the choice to the rival if that is cheaper, and else charges the prefix rent."""
         holder, prompt, target = choice.quote, choice.prompt, rival.target
         fleet, rounds = self._habits.speed, self._habits.rounds
-        key = _prefix_key(holder.hit, rival.hit, holder.target.cache.geometry.block_tokens)
+        key = _prefix_key(prompt.layout, holder.target.cache.geometry, rival.hit.tokens)
         paid_s, shared, age, last_ending = 0.0, holder.hit.tokens, 0.0, None
         if rent := self._recent.get(key) or self._earlier.get(key):
             age, last_ending = rounds - rent.at_round, rent.last_ending
@@ -85,9 +88,7 @@ def _loss_to_load(holder: Quote, rival: Quote, copy_s: float, age_rounds: float)
     return loss_s
 
 
-def _prefix_key(longer: Hit, shorter: Hit, block_tokens: int) -> PrefixKey:
-    """Names the first block that one hit has and the other lacks."""
-    for run, _, end in longer.path:
-        if (run.depth + end) * block_tokens > shorter.tokens:
-            return id(run), shorter.tokens
-    return 0, shorter.tokens
+def _prefix_key(layout: Layout, geometry: Geometry, rivals_tokens: int) -> PrefixKey:
+    """Names the prompt up to the first block that the rival lacks."""
+    stop = (rivals_tokens + geometry.block_tokens) * TOKEN_BYTES
+    return xxh3_64_intdigest(memoryview(layout_key(layout, geometry))[:stop])

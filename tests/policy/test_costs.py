@@ -138,6 +138,19 @@ def test_a_prefix_is_copied_once_small_losses_add_up_to_its_price():
     assert chosen[-5:] == [b] * 5
 
 
+def test_a_new_prefix_does_not_inherit_the_rent_of_one_that_was_evicted():
+    fleet = Fleet(2)
+    a, _ = fleet.targets
+    fleet.send(text(20_000), on=a).first_token(fleet.now)
+    for _ in range(20):
+        hot = text(1600)
+        fleet.hold(a, hot)
+        assert fleet.terms(hot + text(10))[1]["rent"] == 0
+        assert fleet.serve(hot + text(10)) is a
+        assert fleet.terms(hot + text(10))[1]["rent"] < 0
+        a.cache.clear_gpu()
+
+
 def test_a_request_avoids_a_backend_whose_memory_it_would_overfill():
     fleet, tokens = Fleet(2), text(2000)
     a, b = fleet.targets

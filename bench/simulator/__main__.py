@@ -42,7 +42,11 @@ MIN_TRACE_REQUESTS = 20
     help="By default, all of them.",
 )
 @click.option("--capacity", is_flag=True, help="Find the highest rates within the SLO instead.")
-@click.option("--results", type=_FILE, help="Keeps finished runs, which are then not repeated.")
+@click.option(
+    "--results",
+    type=_FILE,
+    help="Keeps finished runs, which are then not repeated. Delete it when the code changes.",
+)
 @click.option("--plot", type=_FILE, help="Where to write a plot of mean TTFT.")
 def main(
     workloads: tuple[str, ...],
@@ -62,12 +66,7 @@ def main(
     grid = Grid(traces, results, _show_progress)
     fleets = [rows_of(name, size, high_rate) for name in names for size in sizes]
     if capacity:
-        capacities = {
-            f"{high.workload}, {high.backends} backends": {
-                router: grid.capacity(high, range(seeds), router) for router in routers
-            }
-            for high in (rows["high"] for rows in fleets)
-        }
+        capacities = grid.capacities([rows["high"] for rows in fleets], range(seeds), routers)
         click.echo(f"Simulated.\n\n{report.capacity_table(capacities)}")
         return
     means = grid.means([row for rows in fleets for row in rows.values()], range(seeds), routers)

@@ -1,6 +1,7 @@
 """Which runs make up the comparison, and a file that remembers the finished ones."""
 
 import gc
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -31,7 +32,9 @@ LARGE_FLEET = 32
 # Requests for each backend, in small and in large fleets.
 WARM_UP, MEASURED = (200, 100), (250, 40)
 SLO_SHARE = 0.9
-_BISECTIONS = 7
+# The shares of the high rate that bracket a capacity, which bisection then finds to within 4%.
+_LADDER = (0.05, 0.1, 0.2, 0.3, *LOADS.values(), 1.35, 1.8, 2.4, 3.2, 6, 12)
+_PRECISION = 1.04
 
 
 class Row(NamedTuple):
@@ -98,18 +101,36 @@ class Grid:
             for row, by_router in runs.items()
         }
 
-    def capacity(self, high: Row, seeds: Sequence[int], router: str) -> float:
-        """The highest rate that keeps the SLO, to within 3%: the mean of each seed's."""
-        return statistics.fmean(self._capacity(high, seed, router) for seed in seeds)
+    def capacities(
+        self, highs: Sequence[Row], seeds: Iterable[int], routers: Sequence[str]
+    ) -> dict[Row, dict[str, float]]:
+        """The highest rate that keeps the SLO: the mean of each seed's."""
+        rates: dict[Row, dict[str, list[float]]] = {high: {} for high in highs}
+        for seed, high, router in itertools.product(seeds, highs, routers):
+            rates[high].setdefault(router, []).append(self._capacity(high, seed, router))
+        return {
+            high: {router: statistics.fmean(some) for router, some in by_router.items()}
+            for high, by_router in rates.items()
+        }
 
     def _capacity(self, high: Row, seed: int, router: str) -> float:
-        kept, broken = high.rate / 16, high.rate * 2
-        for _ in range(_BISECTIONS):
-            rate = round(math.sqrt(kept * broken), 3)
-            if self.run(high._replace(rate=rate), seed, router).within_slo >= SLO_SHARE:
-                kept = rate
-            else:
-                broken = rate
+        """0 if no rate keeps the SLO. It starts from the grid's own rates, which may be known."""
+
+        def keeps_slo(rate: float) -> bool:
+            return self.run(high._replace(rate=rate), seed, router).within_slo >= SLO_SHARE
+
+        ladder = [round(high.rate * share, 3) for share in _LADDER]
+        rung = _LADDER.index(1)
+        while not keeps_slo(ladder[rung]):
+            if not rung:
+                return 0.0
+            rung -= 1
+        while rung + 1 < len(ladder) and keeps_slo(ladder[rung + 1]):
+            rung += 1
+        kept, broken = ladder[rung], ladder[min(rung + 1, len(ladder) - 1)]
+        while broken > _PRECISION * kept:
+            rate = math.sqrt(kept * broken)
+            kept, broken = (rate, broken) if keeps_slo(rate) else (kept, rate)
         return kept
 
     def _traffic_for(self, row: Row, seed: int) -> Traffic:

@@ -6,7 +6,7 @@ to those that have no first token yet.
 
 import bisect
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from random import Random
 
@@ -120,9 +120,10 @@ class EventPeer(Peer):
 
 
 class LlmD(EventPeer):
-    """The default scorers: prefix 3, KV use 2, queue 2."""
+    """The default scorers, with their default weights."""
 
     scrape_interval_s = 0.05
+    PREFIX, KV_USE, QUEUE = 3, 2, 2
 
     def choose(self, job: Job) -> tuple[int, int]:
         blocks = self.prompt_blocks(job)
@@ -130,10 +131,18 @@ class LlmD(EventPeer):
         spread = max(waiting) - min(waiting) or 1
         total = len(blocks) or 1
         costs = [
-            2 * gauges.kv_usage + 2 * gauges.waiting / spread - 3 * matched / total
+            self.KV_USE * gauges.kv_usage
+            + self.QUEUE * gauges.waiting / spread
+            - self.PREFIX * matched / total
             for gauges, matched in zip(self.gauges, self.holders.depths(blocks), strict=True)
         ]
         return self.least(costs), 0
+
+
+class LlmDPrecise(LlmD):
+    """The weights of its example for KV events."""
+
+    PREFIX, KV_USE, QUEUE = 2, 1, 1
 
 
 class LlmDTokenLoad(EventPeer):
@@ -185,19 +194,55 @@ class Dynamo(EventPeer):
         self._active_blocks[call.backend] -= gone
 
 
-class LMetric(EventPeer):
-    """(q + uncached) * (n + 1), which vllm-router ships as `kv_aware`. It sees no images."""
+class KvAware(EventPeer):
+    """vllm-router's `kv_aware`: (q + uncached) * (n + 1). It sees no images."""
 
     def choose(self, job: Job) -> tuple[int, int]:
         size, length = self.limits.block_size, job.text_lengths[-1]
-        readable = job.media[0].offset if job.media else length - 1
-        matched = self.holders.depths(job.blocks[: readable // size])
-        costs = [
-            (q + length - hit * size) * (n + 1)
-            for q, hit, n in zip(self.q, matched, self.n, strict=True)
-        ]
+        blocks = job.blocks[: (job.media[0].offset if job.media else length - 1) // size]
+        cached = [depth * size for depth in self.holders.depths(blocks)]
+        backend = self.least_product(length, cached, blocks[0] if blocks else None)
+        return backend, length - cached[backend]
+
+    def least_product(self, length: int, cached: list[int], first_block: int | None) -> int:
+        return self.least(self.products(length, cached))
+
+    def products(self, length: int, cached: list[int]) -> list[int]:
+        columns = zip(self.q, cached, self.n, strict=True)
+        return [(q + length - hit) * (n + 1) for q, hit, n in columns]
+
+
+class LMetric(KvAware):
+    """The same product, with the paper's hot-spot guard as Dynamo ports it.
+
+    A class is the requests with one first block. The port takes four, but its blocks are small.
+    """
+
+    WINDOW = 1000
+
+    def __init__(self, backends: int, limits: Limits, random: Random) -> None:
+        super().__init__(backends, limits, random)
+        self._window: deque[int | None] = deque()
+        self._counts: Counter[int | None] = Counter()
+        self._streaks: Counter[int | None] = Counter()
+
+    def least_product(self, length: int, cached: list[int], first_block: int | None) -> int:
+        self._window.append(first_block)
+        self._counts[first_block] += 1
+        if len(self._window) > self.WINDOW:
+            self._counts[self._window.popleft()] -= 1
+        costs = self.products(length, cached)
         backend = self.least(costs)
-        return backend, length - matched[backend] * size
+        others = [i for i in self.backends if not cached[i]]
+        holders = len(cached) - len(others)
+        # x / (1 - x) > holders / others, where x is the class's share of the window.
+        hot = self._counts[first_block] * len(cached) > holders * len(self._window)
+        streak = self._streaks.pop(first_block, 0) + 1
+        if hot and cached[backend]:
+            if streak >= 2 * holders:
+                return self.least(costs, others)
+            self._streaks[first_block] = streak
+        return backend
 
 
 class HistoryPeer(Peer):

@@ -7,7 +7,7 @@ from random import Random
 from bench.simulator.engine import Call, Change, Stored
 from bench.simulator.fleet import Gauges, Router
 from bench.simulator.jobs import Job
-from bench.simulator.peers import Peer
+from bench.simulator.peers import KvAware, LMetric
 from router.cache.forecast import Forecast
 from router.cache.index import CacheIndex
 from router.engine.scheduler import Limits
@@ -64,17 +64,14 @@ class Indexed(Router):
         return event
 
 
-class IndexedLMetric(Indexed, Peer):
-    """LMetric's rule on warmroute's index, which sees images and prompts still on their way."""
+class IndexedKvAware(Indexed, KvAware):
+    """`kv_aware` on warmroute's index, which sees images and prompts still on their way."""
 
     def route(self, call: Call, now: float) -> int:
         prompt = self.prompt(call.job)
         hits, length = self.index.match(prompt, self.caches, now), prompt.total_tokens
-        costs = [
-            (q + length - hit.tokens) * (n + 1)
-            for q, hit, n in zip(self.q, hits, self.n, strict=True)
-        ]
-        backend = self.least(costs)
+        first_block = call.job.blocks[0] if length > self.limits.block_size else None
+        backend = self.least_product(length, [hit.tokens for hit in hits], first_block)
         call.note = Forecast(self.index, self.caches[backend], prompt, hits[backend], now)
         self.n[backend] += 1
         self.q[backend] += length - hits[backend].tokens
@@ -87,6 +84,10 @@ class IndexedLMetric(Indexed, Peer):
         super().finish(call, now)
         call.note.close(True, now)
         call.note = None
+
+
+class IndexedLMetric(IndexedKvAware, LMetric):
+    """The same, with LMetric's guard."""
 
 
 class Warmroute(Indexed):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench.simulator.grid import LOADS, Row
-from bench.simulator.runs import OURS, Figures
+from bench.simulator.runs import OURS, SHIPPING, Figures
 
 # How far above the best baseline a row may be.
 MEAN_LIMIT, TAIL_LIMIT = 1.03, 1.05
@@ -78,17 +78,18 @@ def summary_table(comparisons: Sequence[Comparison]) -> str:
     return _table([*head, "p99 TTFT, high", "Inter-token, high"], lines)
 
 
-def capacity_table(capacities: Mapping[str, Mapping[str, float]]) -> str:
-    """`capacities` is by workload, then router."""
+def capacity_table(capacities: Mapping[Row, Mapping[str, float]]) -> str:
+    """Requests a second for each backend, and ours over the highest of any shipping peer."""
+    columns = capacities.values()
     lines = [
-        [router]
-        + [
-            f"{rates[router]:.1f} ({rates[OURS] / rates[router]:.2f}x)"
-            for rates in capacities.values()
-        ]
-        for router in next(iter(capacities.values()))
+        [router, *(f"{rates[router]:.3g}" for rates in columns)] for router in next(iter(columns))
     ]
-    return _table(["Router", *(f"{name}: req/s each (ours over it)" for name in capacities)], lines)
+    gains = []
+    for rates in columns:
+        best = max(rates.get(peer, 0) for peer in SHIPPING)
+        gains.append(f"{rates[OURS] / best:.2f}x" if best else "-")
+    head = ["Router", *(f"{row.workload}, {row.backends} backends" for row in capacities)]
+    return _table(head, [*lines, ["warmroute over the best shipping peer", *gains]])
 
 
 def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

@@ -17,13 +17,18 @@ ROUTERS: dict[str, type[Router]] = {
     OURS: product.Warmroute,
     "round-robin": peers.RoundRobin,
     "llm-d": peers.LlmD,
+    "llm-d precise": peers.LlmDPrecise,
     "llm-d token load": peers.LlmDTokenLoad,
     "Dynamo": peers.Dynamo,
     "LMetric": peers.LMetric,
-    "LMetric + index": product.IndexedLMetric,
+    "kv_aware": peers.KvAware,
     "cache_aware": peers.CacheAware,
     "SMG": peers.Smg,
+    "LMetric + index": product.IndexedLMetric,
+    "kv_aware + index": product.IndexedKvAware,
 }
+# Nobody ships another router's rule on warmroute's index.
+SHIPPING = [name for name, kind in ROUTERS.items() if not issubclass(kind, product.Indexed)]
 # The defaults of `warmroute bench`.
 SLO_TTFT_S, SLO_INTER_TOKEN_S = 2.0, 0.1
 

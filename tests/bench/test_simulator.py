@@ -82,9 +82,9 @@ def peer_with_a_holder(kind):
     ("kind", "state", "stays", "leaves"),
     [
         # (q + 150) * 1 against 1,050 * 1
-        (peers.LMetric, "q", [899, 0], [901, 0]),
+        (peers.KvAware, "q", [899, 0], [901, 0]),
         # 150 * (n + 1) against 1,050
-        (peers.LMetric, "n", [5, 0], [7, 0]),
+        (peers.KvAware, "n", [5, 0], [7, 0]),
         # q / 100 against the credit of 9 blocks
         (peers.Dynamo, "q", [899, 0], [901, 0]),
         # 3 * 0.9 against 2 for the longest queue plus 2 * KV use
@@ -93,6 +93,13 @@ def peer_with_a_holder(kind):
             "gauges",
             [Gauges(9, 5, 0.34), Gauges(0, 0, 0)],
             [Gauges(9, 5, 0.36), Gauges(0, 0, 0)],
+        ),
+        # 2 * 0.9 against 1 for the longest queue plus KV use
+        (
+            peers.LlmDPrecise,
+            "gauges",
+            [Gauges(9, 5, 0.79), Gauges(0, 0, 0)],
+            [Gauges(9, 5, 0.81), Gauges(0, 0, 0)],
         ),
         # 18 s at 33,300 tokens a second
         (peers.LlmDTokenLoad, "q", [595_000, 0], [605_000, 0]),
@@ -110,12 +117,27 @@ def test_each_baseline_leaves_a_holder_where_its_formula_says(kind, state, stays
         assert peer.route(Call.of(request, 0), 0) == expected
 
 
+@pytest.mark.parametrize(
+    ("kind", "strangers", "expected"),
+    [(peers.LMetric, 0, [0, 1]), (peers.LMetric, 2, [0, 0]), (peers.KvAware, 0, [0, 0])],
+)
+def test_the_guard_turns_away_the_second_in_a_row_of_a_class_that_outgrows_its_holder(
+    kind, strangers, expected
+):
+    """One holder of two backends is outgrown by more than half of the requests."""
+    peer, request = peer_with_a_holder(kind)
+    short, chosen = job(JobMaker(100), Text(9, 10)), []
+    for one in [short] * strangers + [request] * 2:
+        chosen.append(peer.choose(one)[0])
+    assert chosen[strangers:] == expected
+
+
 def test_only_the_baselines_that_see_images_find_them_again():
     traffic = SessionTraffic(Synthetic("images", 12), 40, 60)
     hit_rates = {router: simulate(router, traffic, 8, 4, 0).hit_rate for router in ROUTERS}
-    for router in (OURS, "llm-d", "llm-d token load", "LMetric + index"):
+    for router in (OURS, "llm-d", "llm-d token load", "kv_aware + index"):
         assert hit_rates[router] > 0.9
-    for router in ("round-robin", "LMetric"):
+    for router in ("round-robin", "LMetric", "kv_aware"):
         assert hit_rates[router] < 0.7
 
 

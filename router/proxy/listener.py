@@ -9,7 +9,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import cast
+from typing import Any, cast
 
 from aiohttp import HttpVersion11, StreamReader, web
 
@@ -22,6 +22,8 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 # Longer than load balancers keep theirs, so that they never send on a connection as it closes.
 KEEP_ALIVE_S = 3630.0
 MAX_HEADER_BYTES = 32768
+# A client that was told to keep its connection may already be sending its next request on it.
+REUSE_S = 1.0
 _TIMED_OUT = ApiError(408, "slow_client", "The headers took too long to arrive.").body("/")
 _TIMED_OUT_REPLY = (
     b"HTTP/1.1 408 Request Timeout\r\nContent-Type: application/json\r\nConnection: close\r\n"
@@ -48,20 +50,29 @@ def break_off(request: web.BaseRequest) -> None:
 
 
 class _Connection(web.RequestHandler):
+    listener: "Listener"
     refusals: Counter[str]
+    busy_at = 0.0
     headers_since: float | None = None
     is_answering = False
     upload: StreamReader | None = None  # the body being received, if there is one
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.headers_since = time.monotonic()
+        self.headers_since = self.busy_at = time.monotonic()
         super().connection_made(transport)
 
     def data_received(self, data: bytes) -> None:
         if not self.is_answering and self.headers_since is None and data:
-            self.headers_since = time.monotonic()
+            self.headers_since = self.busy_at = time.monotonic()
         super().data_received(data)
         self.fail_broken_upload()
+
+    def is_in_use(self, now: float) -> bool:
+        if self.transport is None:
+            return False
+        if self.is_answering or self.transport.get_write_buffer_size():
+            self.busy_at = now
+        return now < self.busy_at + REUSE_S
 
     def fail_broken_upload(self) -> None:
         """aiohttp queues a framing error as the next request, and leaves the body waiting."""
@@ -83,6 +94,15 @@ class _Connection(web.RequestHandler):
         return reply
 
 
+class _Request(web.BaseRequest):
+    @property
+    def keep_alive(self) -> bool:  # type: ignore[override]
+        """Read as the reply's headers are written, so a connection closes only if they said so."""
+        return not (
+            self._message.should_close or cast(_Connection, self.protocol).listener.draining
+        )
+
+
 class Listener:
     def __init__(self, handler: Handler, header_s: float, refusals: Counter[str]) -> None:
         self.port = 0
@@ -90,7 +110,10 @@ class Listener:
         self._handler = handler
         self._header_s = header_s
         self._refusals = refusals
-        self._server = web.Server(self._handle, handler_cancellation=True)
+        self._loop = asyncio.get_running_loop()
+        self._server = web.Server(
+            self._handle, request_factory=self._new_request, handler_cancellation=True
+        )
         self._acceptor: Acceptor | None = None
 
     @contextlib.asynccontextmanager
@@ -98,18 +121,17 @@ class Listener:
         self, host: str, port: int, tls: ssl.SSLContext | None = None
     ) -> AsyncIterator[None]:
         """Leaving it cuts whatever is still open."""
-        loop = asyncio.get_running_loop()
 
         def connection() -> _Connection:
             made = _Connection(
                 self._server,
-                loop=loop,
+                loop=self._loop,
                 access_log=None,  # type: ignore[arg-type]
                 auto_decompress=False,
                 keepalive_timeout=KEEP_ALIVE_S,
                 max_field_size=MAX_HEADER_BYTES,
             )
-            made.refusals = self._refusals
+            made.listener, made.refusals = self, self._refusals
             return made
 
         try:
@@ -132,7 +154,7 @@ class Listener:
             await self._server.shutdown(1.0)
 
     async def drain(self) -> None:
-        """Returns when every request has been answered.
+        """Returns when every request has been answered, and no connection was in use just now.
 
         The port stays open for as long as the requests of this moment take, so that a load balancer
         sees `/ready` fail and loses none of the requests that it sends meanwhile.
@@ -144,8 +166,11 @@ class Listener:
         if self._acceptor:
             self._acceptor.close()
         await asyncio.sleep(0.02)
-        while any(_has_work(one) for one in self._connections()):
+        while sum(one.is_in_use(time.monotonic()) for one in self._connections()):
             await asyncio.sleep(0.02)
+
+    def _new_request(self, *parts: Any) -> web.BaseRequest:
+        return _Request(*parts, loop=self._loop)  # type: ignore[misc]
 
     def _connections(self) -> list[_Connection]:
         return cast(list[_Connection], self._server.connections)
@@ -168,12 +193,11 @@ class Listener:
             reply = self._refuse(request, ApiError(500, "internal", "The router failed."))
         finally:
             connection.is_answering, connection.upload = False, None
+            connection.busy_at = time.monotonic()
         if not request.content.is_eof():
             reply.force_close()
             if request.content.exception():
                 request.content.feed_eof()  # or aiohttp would read on, and log the error
-        elif self.draining:
-            reply.force_close()
         return reply
 
     def _refuse(self, request: web.BaseRequest, error: ApiError) -> web.Response:
@@ -191,11 +215,6 @@ class Listener:
                     self._refusals["slow_client"] += 1
                     one.transport.write(_TIMED_OUT_REPLY)
                     one.force_close()
-
-
-def _has_work(connection: _Connection) -> bool:
-    transport = connection.transport
-    return bool(transport and (connection.is_answering or transport.get_write_buffer_size()))
 
 
 def _error_reply(error: ApiError, path: str) -> web.Response:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import pickle
-import re
 import sys
 from asyncio.subprocess import PIPE, Process
 from pathlib import Path
@@ -15,10 +14,10 @@ from router.protocol.errors import ApiError
 from router.protocol.request import Caller, Request, read_request
 from router.proxy import worker
 from router.proxy.body import WHOLE_BODY_BYTES, Body
+from router.proxy.form import read_form
 
 WORKERS = 2
 _PIECE_BYTES = 1 << 18
-_FORM_MODEL = re.compile(rb'; name="?model"?\r\n(?:[^\r\n]+\r\n){0,4}\r\n([^\r\n]{1,1024})\r\n--')
 
 Answer = tuple[Request | ApiError, list[bytes]]
 
@@ -37,7 +36,7 @@ class Reader:
     async def read(self, path: str, body: Body, caller: Caller) -> Request:
         """Puts an edited body in the original's place. Raises ApiError."""
         if path in FORM_PASS_THROUGH:
-            return Request(path, {}, caller.scope, _form_model(body.pieces))
+            return await read_form(path, body.pieces, caller)
         if body.size > WHOLE_BODY_BYTES and (answer := await self._ask_worker(path, body, caller)):
             result, edited = answer
             if isinstance(result, ApiError):
@@ -116,11 +115,3 @@ async def _converse(process: Process, question: bytes, pieces: list[bytes]) -> A
         edited.append(await process.stdout.readexactly(min(left, _PIECE_BYTES)))
         left -= len(edited[-1])
     return result, edited
-
-
-def _form_model(pieces: list[bytes]) -> str | None:
-    """The small fields of a form come before its file or after it."""
-    for end in (pieces[:2], pieces[-2:]):
-        if found := _FORM_MODEL.search(b"".join(end)):
-            return found[1].decode(errors="replace")
-    return None

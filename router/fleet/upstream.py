@@ -7,6 +7,7 @@ relay wants, and which together take a quarter of its time.
 import asyncio
 import socket
 import ssl
+import sys
 import time
 from collections.abc import Sequence, Set
 
@@ -18,6 +19,8 @@ from yarl import URL
 
 from router.fleet.client import CONNECT_TIMEOUT_S, KEEP_ALIVE_S, read_up_to
 
+# A host that loses power closes nothing. Its kernel is asked, since an engine may well be silent.
+DEAD_HOST_S = 30
 _READ_BUFFER_BYTES = 1 << 16
 _ONE_WRITE_BYTES = 1 << 20
 
@@ -155,12 +158,13 @@ class Upstream:
     async def _connect(self, origin: _Origin) -> ResponseHandler:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                _, connection = await self._loop.create_connection(
+                transport, connection = await self._loop.create_connection(
                     lambda: ResponseHandler(self._loop),
                     origin.host,
                     origin.port,
                     ssl=self._tls if origin.uses_tls else None,
                 )
+            _notice_a_dead_host(transport)
         except ssl.SSLError:
             raise UnreachableError("TLS failed") from None
         except socket.gaierror:
@@ -168,6 +172,18 @@ class Upstream:
         except OSError:
             raise UnreachableError("it accepts no connection") from None
         return connection
+
+
+def _notice_a_dead_host(transport: asyncio.BaseTransport) -> None:
+    tcp = transport.get_extra_info("socket")
+    if tcp is None or transport.is_closing():
+        return
+    tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        pause_s = max(1, DEAD_HOST_S // 6)
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, pause_s)
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, pause_s)
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAD_HOST_S * 1000)
 
 
 async def _upload(writer: StreamWriter, body: Sequence[bytes]) -> None:

@@ -1,9 +1,18 @@
+import asyncio
+import ctypes
 import io
 import json
+import socket
+import struct
+import sys
+
+import aiohttp
+import pytest
 
 from router.fleet import upstream
 from tests.support.prompts import chat
-from tests.support.replies import answer
+from tests.support.replies import answer, hang, stream
+from tests.support.waiting import eventually, in_background
 
 
 def connections(backend):
@@ -39,3 +48,36 @@ async def test_a_connection_that_the_engine_is_closing_is_not_used_again(
     router = await start_router(backend)
     assert [(await router.post(chat())).status for _ in range(2)] == [200, 200]
     assert await router.metric("retries_total") == 0
+
+
+async def lose_power(seen):
+    """The mock's end of the connection drops every packet from now on, and says nothing."""
+    attach_filter, return_nothing = 26, ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
+    program = struct.pack("HP", 1, ctypes.addressof(return_nothing))
+    its_socket = seen.request.transport.get_extra_info("socket")
+    its_socket.setsockopt(socket.SOL_SOCKET, attach_filter, program)
+    await hang(seen)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="socket filters are Linux's")
+async def test_a_host_that_lost_power_is_told_from_an_engine_that_is_silent(
+    start_backend, start_router, monkeypatch
+):
+    monkeypatch.setattr(upstream, "DEAD_HOST_S", 1)
+    backend = await start_backend()
+    router = await start_router(backend)
+    finish, token = asyncio.Event(), b"data: {}\n\n"
+    backend.script("generate", stream(finish, token), lose_power, stream(token, lose_power))
+    replies = []
+    for count in (1, 2, 3):
+        replies += in_background([router.post(chat(stream=True))])
+        await eventually(backend.count, count)
+    silent, unanswered, begun = replies
+
+    assert (await unanswered).status == 200
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await begun
+    finish.set()
+    assert (await silent).body == token
+    assert await router.metric("retries_total") == 1
+    await router.drained()

@@ -100,6 +100,15 @@ class Backend:
     def usable(self) -> bool:
         return self.healthy and not self._refused and not self._breaker.is_paused(time.monotonic())
 
+    @property
+    def is_resting(self) -> bool:
+        """It passes its probes, but has failed requests that others served."""
+        return self.healthy and not self._refused and self._breaker.is_paused(time.monotonic())
+
+    def end_rest(self) -> None:
+        self._breaker.end_pause()
+        self._update()
+
     def note_unreachable(self) -> None:
         """Whatever listens there next may be another engine, so it is identified before use."""
         if not self._refused:
@@ -117,8 +126,11 @@ class Backend:
             self._update()
 
     def note_success(self) -> None:
-        self.notices.clear("failing")
+        was_tripped = self._breaker.tripped
         self._breaker.succeed()
+        if was_tripped:
+            self.notices.clear("failing")
+            self._update()
 
     async def refresh(self) -> None:
         """Asks again what it serves."""

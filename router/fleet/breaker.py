@@ -24,6 +24,9 @@ class Breaker:
         self._pause_s = FIRST_PAUSE_S
         self._paused_until = 0.0
 
+    def end_pause(self) -> None:
+        self._paused_until = 0.0
+
     def fail(self, now: float) -> None:
         self._strikes += 1
         if self.tripped and now >= self._paused_until:

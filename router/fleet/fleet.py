@@ -19,6 +19,8 @@ from router.protocol.errors import ApiError
 REFRESH_PATIENCE_S = 1.0
 MIN_REFRESH_GAP_S = 0.1
 _MODELS_NAMED = 8
+# Each rank takes four, so ZeroMQ's own limit of 1,023 would end at 255 ranks.
+_MAX_EVENT_SOCKETS = 32_768
 
 
 @dataclass(slots=True)
@@ -63,6 +65,7 @@ class Fleet:
         self._unlisted = Route()  # backends that would not list their models, so may serve any
         self._refresh_at = 0.0
         self._events = zmq.asyncio.Context()
+        self._events.set(zmq.MAX_SOCKETS, _MAX_EVENT_SOCKETS)
         self._links = Links(
             session, credentials, self._events, index, self._rebuild, on_report, intervals
         )
@@ -125,3 +128,11 @@ class Fleet:
             for name in backend.model_names:
                 adapter = name if name in cards and cards[name].parent else None
                 self._by_model.setdefault(name, Route()).add(backend, adapter)
+        for backend in self.backends.values():
+            # A backend that fails some requests is better than none.
+            if backend.is_resting and not self._can_spare(backend):
+                backend.end_rest()
+
+    def _can_spare(self, backend: Backend) -> bool:
+        routes = [self._by_model[name] for name in backend.model_names] or [self._unlisted]
+        return all(route.targets for route in routes)

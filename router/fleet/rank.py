@@ -45,8 +45,9 @@ class Rank:
             cache.capacity_blocks = max(1, config.blocks // ranks)
 
     def set_awake(self, awake: bool) -> None:
-        # Sleep empties the cache, but the event that says so waits for the next step.
-        if self.awake and not awake:
+        # Sleep empties the cache, but the event that says so waits for the next step. Until then
+        # a replay brings the old blocks back, so clearing once is not enough.
+        if not awake:
             self.target.cache.clear_gpu()
             self.target.encoder.clear()
         self.awake = awake

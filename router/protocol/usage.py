@@ -40,6 +40,11 @@ class UsageScanner:
         if self._size > _SCAN_BYTES:
             self.usage()
 
+    @property
+    def ending(self) -> bytes:
+        """At least the last 4 KiB."""
+        return b"".join(self._pieces)
+
     def usage(self) -> Usage | None:
         """The last usage so far."""
         text = b"".join(self._pieces)

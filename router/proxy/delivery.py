@@ -9,7 +9,7 @@ from aiohttp import web
 from router.fleet.client import NETWORK_ERRORS
 from router.fleet.upstream import UnreachableError
 from router.protocol.apis import RESPONSES
-from router.protocol.errors import ApiError
+from router.protocol.errors import STREAMED_ERRORS, ApiError, streamed_status
 from router.proxy.call import Call
 from router.proxy.faults import BackendFaultError
 from router.proxy.leg import Leg
@@ -18,8 +18,6 @@ from router.proxy.relay import Relay
 from router.proxy.stages import Handover
 
 REQUEST_ID_HEADER = "x-warmroute-request-id"
-# Once a stream has begun its status is 200, whatever happens.
-_STREAMED_ERRORS = (b'data: {"error"', b"event: error")
 
 # Gets the status and first piece of a reply that is an error, and may raise BackendFaultError.
 Vet = Callable[[Leg, Handover | None, int, bytes], Awaitable[None]]
@@ -56,8 +54,10 @@ class Delivery:
                 await relay.begin()
             except NETWORK_ERRORS as error:
                 raise self._fault(error) from None
-            if upstream.status >= 400 or relay.first.startswith(_STREAMED_ERRORS):
+            if upstream.status >= 400:
                 await vet(leg, handover, upstream.status, relay.first)
+            elif relay.first.startswith(STREAMED_ERRORS):
+                await vet(leg, handover, streamed_status(relay.first), relay.first)
             self.status = upstream.status
             if call.tailor and self.status == 200 and not (handover and handover.grids):
                 call.tailor.note_delivered(url)
@@ -70,9 +70,9 @@ class Delivery:
                 upstream.release()
             usage = None
             if relay and self.status:
-                outcome = _outcome(relay.outcome, self.status)
                 self._parts.stats.requests[call.api.name if call.api else "other", leg.basis] += 1
                 usage = relay.scanner.usage() if call.api and self.status == 200 else None
+                outcome = self._outcome(relay)
             leg.close(outcome, self.served or usage is not None, usage)
 
     async def _tailored(self) -> list[bytes]:
@@ -106,7 +106,7 @@ class Delivery:
     def _watch(self, piece: bytes) -> bool:
         """Looks for the first token, and returns False once there is no more to look for."""
         call, leg = self._call, self._leg
-        if self.status != 200 or piece.startswith(_STREAMED_ERRORS):
+        if self.status != 200 or piece.startswith(STREAMED_ERRORS):
             return False
         streamed = call.request.streamed
         if streamed and piece.startswith(b":") and piece.count(b"\n") <= 2:  # a keep-alive comment
@@ -129,8 +129,10 @@ class Delivery:
             call.let_go_of_body()
         return False
 
-
-def _outcome(relayed: str, status: int) -> str:
-    if relayed != "whole":
-        return relayed
-    return "ok" if status < 400 else "client_error" if status < 500 else "backend_error"
+    def _outcome(self, relay: Relay) -> str:
+        if relay.outcome != "whole":
+            return relay.outcome
+        status = self.status
+        if status == 200 and self._call.request.streamed:
+            status = streamed_status(relay.scanner.ending)
+        return "ok" if status < 400 else "client_error" if status < 500 else "backend_error"

@@ -8,7 +8,7 @@ from aiohttp import web
 from router.fleet.backend import Backend
 from router.fleet.identity import Group
 from router.policy.target import Target
-from router.protocol.errors import ApiError
+from router.protocol.errors import ApiError, tells_of_dead_core
 from router.protocol.layout import Prompt
 from router.proxy import candidates
 from router.proxy.call import Call
@@ -203,7 +203,7 @@ class Exchange:
                 raise BackendFaultError(backend, "model_gone", "it no longer serves the model")
         # vLLM also answers 500 when the server of a client's media URL fails.
         if status in _OVERLOADED_OR_GONE or (
-            status == 500 and not request.outline().has_remote_media
+            status == 500 and (not request.outline().has_remote_media or tells_of_dead_core(reply))
         ):
             fault = BackendFaultError(backend, "status", f"it answered {status}")
             lineup = self._parts.roster.lineup(request.model)

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import resource
 import socket
 
 import pytest
 
+from router.fleet.backend import Intervals
 from tests.support.events import CLEARED
 from tests.support.prompts import chat, words
 from tests.support.replies import answer
@@ -111,6 +113,21 @@ async def test_a_wiped_cache_attracts_no_traffic(start_backend, start_router, ho
 
     await credit_becomes(router, a, P, 0)
     assert (await router.post(P)).backend == b.url
+
+
+async def test_a_replay_from_a_sleeping_engine_gives_no_credit(start_backend, start_router):
+    backend = await start_backend()
+    backend.store(P)
+    backend.awake = False
+    router = await start_router(backend)
+    await router.applied(backend)
+    reports = backend.count("metrics")
+    await eventually(lambda: backend.count("metrics") > reports + 2)
+
+    backend.awake = True
+
+    await eventually(lambda: router.state(backend, "healthy"))
+    assert await router.credit(backend, P) == 0
 
 
 @pytest.mark.parametrize("replay", ["topic", "no-topic"])
@@ -291,6 +308,17 @@ async def test_the_engines_own_topic_and_wildcard_address_are_used(start_backend
     backend.store(P)
     await credit_becomes(router, backend, P, FULL_CREDIT)
     assert await router.metric("event_gaps_total") == 0
+
+
+async def test_hundreds_of_ranks_are_all_followed(start_backend, start_router):
+    """ZeroMQ allows 1,023 sockets unless it is told otherwise."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
+    backend = await start_backend(replay=None)
+    backend.always["sources"] = answer(200, dict.fromkeys(range(360), backend.publisher.source))
+    router = await start_router(backend, intervals=Intervals())
+    ranks = router.inside.parts.fleet.ranks
+    await eventually(lambda: sum(rank.events == "live" for _, rank in ranks()), 360)
 
 
 def has_ipv6_loopback():

@@ -1,6 +1,7 @@
 """A request is sent again only before its first byte, and only for a backend's fault."""
 
 import asyncio
+import json
 
 import pytest
 
@@ -12,6 +13,17 @@ from tests.support.waiting import eventually, in_background
 
 P = chat(words(400))
 NEVER = Intervals(probe_s=3600, identify_s=3600, busy_report_s=3600)
+DEAD_CORE = "EngineCore encountered an issue. See stack trace (above) for the root cause."
+
+
+def openai_error(code):
+    error = {"message": 'about "code": 502', "type": "Error", "param": None, "code": code}
+    return f"data: {json.dumps({'error': error})}\n\ndata: [DONE]\n\n".encode()
+
+
+def messages_error(kind):
+    event = {"type": "error", "error": {"type": kind, "message": "text"}}
+    return f"event: error\ndata: {json.dumps(event)}\n\n".encode()
 
 
 @pytest.fixture
@@ -28,8 +40,13 @@ async def holder_and_spare(start_backend, start_router):
         *((answer(status), "status") for status in (500, 502, 503, 504)),
         (reset, "disconnected"),
         (stream(reset), "disconnected"),
+        *((stream(openai_error(code)), "status") for code in (500, 503)),
+        *((stream(messages_error(kind)), "status") for kind in ("api_error", "overloaded_error")),
     ],
-    ids=["500", "502", "503", "504", "reset", "reset after the headers"],
+    ids=[
+        *("500", "502", "503", "504", "reset", "reset after the headers"),
+        *("streamed 500", "streamed 503", "streamed api_error", "streamed overloaded_error"),
+    ],
 )
 async def test_a_fault_before_the_first_byte_goes_unseen(holder_and_spare, fault, reason):
     holder, spare, router = holder_and_spare
@@ -69,6 +86,37 @@ async def test_a_clients_mistake_is_not_retried_and_never_counts_against_health(
         assert (reply.status, reply.error) == (status, f"the mock answers {status}")
     assert (holder.count(), spare.count()) == (5, 0)
     assert await router.state(holder, "healthy")
+
+
+@pytest.mark.parametrize(
+    ("events", "outcome"),
+    [
+        (openai_error(400), "client_error"),
+        (messages_error("invalid_request_error"), "client_error"),
+        (messages_error("internal_error"), "client_error"),
+        (b"data: {}\n\n" * 2000 + openai_error(500), "backend_error"),
+        (b"data: {}\n\n" + messages_error("api_error"), "backend_error"),
+        (b'data: {"text": "\\nevent: error", "error": null}\n\n', "ok"),
+    ],
+    ids=["400", "invalid", "of unknown cause", "late 500", "late api_error", "only in the text"],
+)
+async def test_any_other_error_in_a_stream_is_relayed_and_counted_as_what_it_is(
+    holder_and_spare, events, outcome
+):
+    holder, spare, router = holder_and_spare
+    holder.script("generate", stream(events))
+    assert (await router.post({**P, "stream": True})).body == events
+    assert spare.count() == 0
+    assert await router.metric("replies_total", outcome=outcome) == 1
+
+
+async def test_a_dead_engine_is_not_taken_for_a_broken_media_url(start_backend, start_router):
+    a, b = await start_backend(), await start_backend()
+    router = await start_router(a, b, policy="round-robin")
+    a.always["generate"] = answer(500, {"error": {"message": DEAD_CORE, "code": 500}})
+    image = {"type": "image_url", "image_url": {"url": f"{a.url}/fine.png"}}
+    assert {(await router.post(chat([image]))).status for _ in range(2)} == {200}
+    assert a.count()
 
 
 async def test_a_500_for_a_media_url_is_the_clients_own(start_backend, start_router):
@@ -121,6 +169,23 @@ async def test_a_backend_that_fails_what_others_serve_is_rested_and_tried_again(
 
     await eventually(answered_by, broken.url)
     assert await router.state(broken, "warnings") == []
+
+
+async def test_a_resting_backend_returns_when_no_other_is_left(
+    start_backend, start_router, monkeypatch
+):
+    monkeypatch.setattr("router.fleet.breaker.FIRST_PAUSE_S", 3600)
+    overloaded, other = await start_backend(), await start_backend()
+    unrelated = await start_backend(model="unrelated")
+    router = await start_router(overloaded, other, unrelated, policy="round-robin")
+    overloaded.script("generate", *[answer(503)] * 3)
+    while await router.state(overloaded, "healthy"):
+        await router.post(chat())
+
+    await other.stop()
+
+    reply = await router.post(chat())
+    assert (reply.status, reply.backend) == (200, overloaded.url)
 
 
 async def test_what_a_kill_cost_is_not_held_against_the_restarted_backend(

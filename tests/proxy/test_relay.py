@@ -5,6 +5,7 @@ import gzip
 import itertools
 import json
 import random
+import time
 
 import aiohttp
 import anthropic
@@ -165,9 +166,28 @@ async def test_an_error_inside_a_stream_is_relayed_and_earns_no_credit(start_bac
     assert await router.credit(backend, body) == 0
 
 
-async def test_by_default_a_silent_engine_is_waited_for(start_backend, start_router):
-    router = await start_router(await start_backend())
-    assert router.inside.parts.upstream.silence_s is None
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_by_default_a_silent_engine_is_waited_for(
+    start_backend, start_router, monkeypatch, streamed
+):
+    backend = await start_backend()
+    router = await start_router(backend)
+    finish, now = asyncio.Event(), time.monotonic
+
+    async def late(seen):
+        await finish.wait()
+        return await backend.as_usual(seen)
+
+    backend.script("generate", stream(b"data: 1\n\n", finish, b"the end") if streamed else late)
+    async with raw.connection(router, raw.request(chat(stream=streamed))) as (reader, _):
+        await eventually(backend.open)
+        monkeypatch.setattr(time, "monotonic", lambda: now() + 7200)  # the loop's clock too
+        await more_probes(backend)
+        finish.set()
+        assert (await raw.read_reply(reader)).status == 200
+        if streamed:
+            await reader.readuntil(b"the end\r\n0\r\n\r\n")
+    assert backend.count() == 1
 
 
 async def test_a_hung_backend_ends_at_the_deadline_and_holds_up_no_other(

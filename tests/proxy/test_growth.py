@@ -1,0 +1,62 @@
+"""Nothing is kept for a request that has ended."""
+
+import gc
+from collections import Counter
+
+import pytest
+
+from router.cache.forecast import Forecast
+from router.cache.tree import Claim
+from router.policy.booking import Booking
+from router.policy.demand import Demand
+from router.protocol.request import Request
+from router.proxy.body import Body
+from router.proxy.call import Call
+from router.proxy.leg import Leg
+from router.render.flight import Flight
+from router.render.job import Job
+from tests.support.prompts import API_PATHS, body_for, chat, words
+from tests.support.replies import answer, hang, reset, stream
+from tests.support.waiting import abandon, eventually, in_background
+
+PER_REQUEST = {Body, Booking, Call, Claim, Demand, Flight, Forecast, Job, Leg, Request}
+
+
+@pytest.fixture
+def alive():
+    """Counts the records that this test has made, and that something still refers to."""
+
+    def count():
+        gc.collect()
+        return Counter(kind.__name__ for kind in map(type, gc.get_objects()) if kind in PER_REQUEST)
+
+    gc.freeze()
+    yield count
+    gc.unfreeze()
+
+
+async def test_no_record_outlives_its_request(start_backend, start_router, alive):
+    a, b = await start_backend(), await start_backend()
+    router = await start_router(a, b)
+    a.script("generate", *[answer(503), a.as_usual, reset, answer(400), a.as_usual] * 3)
+    b.script("render", answer(500), answer(400))
+
+    for number, path in enumerate(API_PATHS * 10):
+        await router.post(body_for(path, words(100, f"p{number}x"), stream=number % 3 > 0), path)
+    a.always["generate"], b.always["generate"] = hang, stream(b"data: {}\n\n", hang)
+    leaving = in_background(router.post(chat(words(100, n), stream=True)) for n in range(10))
+    await eventually(lambda: a.open() + b.open(), 10)
+    assert alive()["Booking"] >= 10
+    await abandon(leaving)
+    del leaving
+
+    await router.drained()
+    await eventually(alive, Counter())
+
+
+async def test_a_prompt_of_200_000_tokens_is_indexed_and_credited(start_backend, start_router):
+    router = await start_router(await start_backend(), mode="always")
+    body = chat(words(200_001))
+    assert [(await router.post(body)).predicted for _ in range(2)] == [0, 200_000]
+    await eventually(lambda: router.metric("index_blocks"), 12_500)
+    assert await router.metric("prediction_mismatches_total") == 0

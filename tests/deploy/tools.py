@@ -14,10 +14,9 @@ CONDA_FORGE = {
     "etcd": "etcd",
     "helm": "kubernetes-helm",
     "kube-apiserver": "kubernetes-server",
-    "prometheus": "prometheus",
-    "promtool": "prometheus",
 }
-DEBIAN = {"chromium": "chromium"}
+# conda-forge's Prometheus comes without promtool.
+DEBIAN = {"chromium": "chromium", "prometheus": "prometheus", "promtool": "prometheus"}
 
 
 class MissingProgramError(RuntimeError):

@@ -74,6 +74,7 @@ class Rank:
                 on_restart()
 
             cache = self.target.cache
+            self._connecting_since = None
             self._subscriber = Subscriber(context, source, cache, self.counts, restarted)
 
     def unreachable_endpoint(self) -> str | None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import resource
 import socket
+import time
 
 import pytest
 
@@ -354,3 +355,23 @@ async def test_an_event_port_that_does_not_answer_is_named_until_it_does(
     backend.publisher.start()
     await eventually(lambda: router.state(backend, "warnings"), [])
     assert await router.state(backend, "events") == "live"
+
+
+async def test_a_new_event_port_is_not_blamed_for_the_wait_on_the_old_one(
+    start_backend, start_router, monkeypatch, caplog
+):
+    monkeypatch.setattr("router.fleet.backend.CATCH_UP_S", 0.01)
+    monkeypatch.setattr("router.fleet.rank.CONNECT_PATIENCE_S", 3600)
+    backend = await start_backend()
+    await backend.publisher.stop()
+    router = await start_router(backend)
+    await backend.stop()
+    await eventually(lambda: router.state(backend, "healthy"), False)
+    now = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: now() + 7200)
+
+    backend.publisher.source |= {"endpoint": None, "replay_endpoint": None}
+    await backend.start()
+
+    await eventually(lambda: router.state(backend, "events"), "live")
+    assert "nothing answers there" not in caplog.text

@@ -61,7 +61,7 @@ class Checkup:
         self._check_settings(engines)
         groups: dict[Group, list[Engine]] = {}
         for engine in engines:
-            if engine.is_up:
+            if engine.is_up and engine.has_chat:
                 groups.setdefault(engine.identity.group, []).append(engine)
         renderers = [one for one in renderers if one.takes_requests]
         strays = [one for one in renderers if not any(map(one.identity.group.agrees_with, groups))]

@@ -124,7 +124,7 @@ class Probe:
         if isinstance(cold, Answer):
             return cold
         stored = await self._await_events(salt, cold.prompt_tokens)
-        forecast = rendered and self._forecast(dataclasses.replace(rendered, salt=salt, keys={}))
+        forecast = None if rendered is None else self._forecast(rendered, salt)
         warm = await self._generate(sample, salt)
         if isinstance(warm, Answer):
             return warm
@@ -162,7 +162,8 @@ class Probe:
             )
         return tap.stored[salt]
 
-    def _forecast(self, layout: Layout) -> Forecast:
+    def _forecast(self, rendered: Layout, salt: str) -> Forecast:
+        layout = dataclasses.replace(rendered, salt=salt, keys={})
         cache, prompt, now = self._cache, Prompt.whole(layout), time.monotonic()
         if not cache.follows_events and (blocks := cache.geometry.full_blocks(len(layout))):
             cache.vouch(layout, blocks)  # as the router does for what it has seen served

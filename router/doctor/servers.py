@@ -152,10 +152,6 @@ class Server:
             cure = "Check the URL, and start the server with --host 0.0.0.0 and that --port."
             report.fail("reach", self.url, f"does not answer as vLLM does: {problem}", cure)
             return
-        if await self._is_misplaced():
-            cure = "If it is a render server, name it with --render instead of --backend."
-            report.fail("reach", self.url, f"has no {CHAT.path}", cure)
-            return
         self.is_up = True
         version, model = self.identity.version or "of an unknown version", self.model
         report.ok("reach", self.url, f"runs vLLM {version}" + (f" with {model}" if model else ""))
@@ -163,9 +159,6 @@ class Server:
             problem = "does not tell its version, so it may be paired with a wrong render server"
             report.warn("version", self.url, problem, "Let GET /version through to vLLM.")
         self._check_key()
-
-    async def _is_misplaced(self) -> bool:
-        return False
 
     async def _ask_about_itself(self) -> str | None:
         """Returns what is wrong. Raises one of NETWORK_ERRORS."""
@@ -191,6 +184,7 @@ class Engine(Server):
         self.metrics = EngineMetrics()
         self.config: CacheConfig | None = None
         self.sources: dict[int, EventSource] = {}
+        self.has_chat = True
 
     @property
     def generates(self) -> bool:
@@ -222,16 +216,18 @@ class Engine(Server):
             self.sources = parsed(parse, *answer) or {}
         page = await self.metrics_page()
         self.metrics, self.config = parse_metrics(page), parse_cache_config(page)
+        # A route that exists answers GET with 405.
+        answer = await if_working(self.get, CHAT.path)
+        self.has_chat = not answer or answer[0] != 404
         return await super()._ask_about_itself()
-
-    async def _is_misplaced(self) -> bool:
-        """An engine would refuse the empty body with 400."""
-        return not self.config and (await self.post(CHAT.path, b"{}")).status == 404
 
     async def examine(self) -> None:
         await super().examine()
         report = self.visit.report
         if not self.is_up:
+            return
+        if not self.has_chat:
+            self._explain_lack_of_chat()
             return
         if not all(rank.awake for rank in self.metrics.ranks.values()):
             report.warn("reach", self.url, "is asleep, so no request was tried", "POST /wake_up.")
@@ -248,3 +244,11 @@ class Engine(Server):
         elif self.config.blocks and self.config.block_tokens:
             size = f"{self.config.blocks:,} blocks of {self.config.block_tokens} tokens"
             report.ok("cache", self.url, f"has {size}")
+
+    def _explain_lack_of_chat(self) -> None:
+        report, problem = self.visit.report, f"has no {CHAT.path}"
+        if self.config or self.metrics.ranks:  # an engine for embeddings, scores or speech
+            report.skip("probe", self.url, f"{problem}, so its requests are routed by load")
+        else:
+            cure = "If it is a render server, name it with --render instead of --backend."
+            report.fail("reach", self.url, f"{problem}, and shows no engine at /metrics", cure)

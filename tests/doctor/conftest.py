@@ -1,11 +1,27 @@
 import dataclasses
 
 import pytest
+from aiohttp import web
 
 from router.doctor.checkup import check_fleet
 from router.doctor.servers import Patience
 from router.settings import Settings
 from tests.doctor.verdict import Verdict
+from tests.support.backend import MockBackend
+from tests.support.prompts import CHAT
+
+
+@pytest.fixture(autouse=True)
+def chat_takes_only_post(monkeypatch):
+    """As in vLLM. A mock with `has_chat = False` lacks the route."""
+    handle = MockBackend._handle
+
+    async def handle_by_method(backend, request):
+        if (request.method, request.path) == ("GET", CHAT):
+            return web.Response(status=405 if getattr(backend, "has_chat", True) else 404)
+        return await handle(backend, request)
+
+    monkeypatch.setattr(MockBackend, "_handle", handle_by_method)
 
 
 @pytest.fixture

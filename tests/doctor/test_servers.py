@@ -31,10 +31,18 @@ async def test_a_dead_backend_does_not_hide_the_others(start_backend, examine):
 
 async def test_a_render_server_is_no_backend(start_backend, examine):
     renderer = await start_backend(events=False)
-    renderer.always.update(metrics=answer(404), generate=answer(404))
+    renderer.has_chat, renderer.always["metrics"] = False, answer(404)
     verdict = await examine(renderer)
     assert verdict.problems() == {"reach": "failure"}
     assert "--render instead of --backend" in verdict.text("reach")
+
+
+async def test_an_embedding_engine_needs_none_of_the_flags(start_backend, examine):
+    backend = await start_backend(events=False)
+    backend.has_chat = backend.caches = False
+    verdict = await examine(backend)
+    assert verdict.problems() == {}
+    assert "routed by load" in verdict.text("probe")
 
 
 @pytest.mark.parametrize("key", [None, "wrong-key"])

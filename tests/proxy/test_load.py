@@ -1,6 +1,8 @@
 """Counts of work are right at every moment, and the work is spread."""
 
 import asyncio
+import itertools
+import math
 import resource
 import select
 import socket
@@ -58,10 +60,16 @@ async def test_a_client_that_leaves_during_its_upload_leaves_no_count(start_back
 
 
 @pytest.mark.parametrize("mode", ["auto", "always"])
-async def test_leaving_at_any_turn_of_the_loop_leaves_no_count(start_backend, start_router, mode):
+async def test_leaving_at_any_turn_of_the_loop_leaves_no_count(
+    start_backend, start_router, monkeypatch, mode
+):
+    # A backend's rest ends by the clock, so which faults happened would depend on the CPU's load.
+    monkeypatch.setattr("router.fleet.breaker.STRIKES", math.inf)
     a, b = await start_backend(), await start_backend()
     router = await start_router(a, b, mode=mode)
-    a.script("generate", *[reset, answer(503), stream(TOKEN, reset), stream(TOKEN, hang)] * 10)
+    endings = [reset, answer(503), stream(TOKEN, reset), stream(TOKEN, hang), stream(TOKEN)]
+    handlers = itertools.cycle(endings)
+    a.always["generate"] = b.always["generate"] = lambda seen: next(handlers)(seen)
     for number in range(250):
         body = chat(words(40, number // 2), stream=number % 3 > 0)
         async with raw.connection(router, raw.request(body)):
@@ -69,9 +77,10 @@ async def test_leaving_at_any_turn_of_the_loop_leaves_no_count(start_backend, st
                 await asyncio.sleep(0)
     await router.drained()
     await eventually(lambda: a.open() + b.open(), 0)
-    assert await router.metric("replies_total", outcome="aborted") > 0
-    assert await router.metric("replies_total", outcome="ok") > 0
-    assert (await router.post(chat(), "/tokenize")).status == 200
+    for outcome in ("aborted", "backend_error", "ok"):
+        assert await router.metric("replies_total", outcome=outcome) > 0
+    a.always = b.always = {}
+    assert (await router.post(chat())).status == 200
 
 
 async def test_counts_survive_a_backend_leaving_and_rejoining(start_backend, start_router):

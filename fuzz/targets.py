@@ -14,7 +14,7 @@ from router.cache.index import CacheIndex
 from router.cache.keys import Geometry, layout_key
 from router.protocol import status
 from router.protocol.apis import APIS
-from router.protocol.errors import ApiError
+from router.protocol.errors import ApiError, streamed_status
 from router.protocol.events import batch_time, decode_batch
 from router.protocol.layout import LayoutError, Prompt, parse_render_reply
 from router.protocol.request import Caller, read_request
@@ -80,6 +80,7 @@ def usage(data: bytes) -> None:
     found = whole.usage()
     assert found == pieces.usage()
     assert found is None or min(found.prompt_tokens, found.cached_tokens or 0) >= 0
+    assert streamed_status(whole.ending) in (200, *range(400, 600))
 
 
 def statuses(data: bytes) -> None:

@@ -70,6 +70,11 @@ class Program(Server):
         assert self._process is not None
         return self._process.pid
 
+    def wait_for_exit(self, timeout_s: float) -> None:
+        assert self._process is not None
+        if status := self._process.wait(timeout_s):
+            raise BenchmarkError(f"the server for {self.url} ended with status {status}")
+
     def cpu_seconds(self) -> float:
         """User and system time of all its threads and worker processes."""
         ticks = 0
@@ -107,7 +112,9 @@ class Warmroute(Program):
     def waited_share(self) -> float:
         """Of the requests so far, those that waited for a render, even in vain."""
         layouts = self.layouts()
-        return (layouts["rendered"] + layouts["failed"]) / sum(layouts.values())
+        return (layouts["rendered"] + layouts["awaited"] + layouts["failed"]) / sum(
+            layouts.values()
+        )
 
     def _is_ready(self) -> bool:
         if not super()._is_ready():

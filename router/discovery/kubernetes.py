@@ -44,6 +44,7 @@ class KubernetesSource:
         self, settings: KubernetesSettings, pause_s: float, on_bad_pod: Callable[[], None]
     ) -> None:
         self._settings = settings
+        self._selector = settings.selector or ""
         self._pause_s = pause_s
         self._on_bad_pod = on_bad_pod
         self._servers: dict[str, BackendSettings] = {}  # by pod name
@@ -104,7 +105,7 @@ class KubernetesSource:
             options["_request_timeout"] = WATCH_S + PATIENCE_S
         # The raw reply, since the library's own models would hold up the event loop.
         reply: Any = await client.CoreV1Api(api).list_namespaced_pod(
-            namespace, label_selector=self._settings.selector, _preload_content=False, **options
+            namespace, label_selector=self._selector, _preload_content=False, **options
         )
         async with reply:
             if reply.status != 200:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 import xxhash
 
-from router.protocol.fields import Fields
+from router.protocol.fields import Fields, is_set
 
 MEDIA_KEYS = frozenset(
     {
@@ -21,19 +21,20 @@ MEDIA_KEYS = frozenset(
         "image_embeds",
         "video_embeds",
         "audio_embeds",
-        "source",  # of an image in Messages
     }
 )
 PART_LIST_KEYS = ("content", "output")
+_MAY_BE_MEDIA = MEDIA_KEYS | {"source"}  # the latter of an image in Messages
 
 _MIN_STEP_BYTES = 128
 _STEPS_PER_TEXT = 32
 _MAX_MARKS = 4096
 _MAX_PART_DEPTH = 4
-_MAX_URL_BYTES = 16384
+_SCHEME_WITHIN_BYTES = 4096
 _REMOTE = re.compile(rb'"\s*(?:https?|file):', re.IGNORECASE)
 # Claude Code changes this system block with every request, and vLLM drops it.
 _BILLING = b'"x-anthropic-billing-header'
+_IMAGE = msgspec.Raw(b'"image"')
 
 _split_parts = msgspec.json.Decoder(list[Fields | str]).decode
 
@@ -56,6 +57,14 @@ def outline_of(values: list[msgspec.Raw], seed: int, leading_bytes: int) -> Outl
         tracer.add(value, 0)
         tracer.mark()
     return tracer.outline
+
+
+def _is_media(part: Fields) -> bool:
+    """A client that dumps its models sends every key, with null in those that it does not use."""
+    if "source" in part and "type" in part and part["type"] == _IMAGE:
+        return True
+    keys = MEDIA_KEYS.intersection(part)
+    return any(is_set(part, key) or is_set(part, "uuid") for key in keys)
 
 
 class _Tracer:
@@ -85,7 +94,7 @@ class _Tracer:
         for part in parts:
             if isinstance(part, str):
                 self._add_text(memoryview(part.encode()))
-            elif not MEDIA_KEYS.isdisjoint(part):
+            elif not _MAY_BE_MEDIA.isdisjoint(part) and _is_media(part):
                 self._add_media(part)
             elif "text" not in part or memoryview(part["text"])[: len(_BILLING)] != _BILLING:
                 self._add_part(part, depth)
@@ -104,7 +113,7 @@ class _Tracer:
         for key, value in part.items():
             if key != "cache_control":
                 self._hash.update(memoryview(value))
-            if key in MEDIA_KEYS and len(value) < _MAX_URL_BYTES and _REMOTE.search(bytes(value)):
+            if key in _MAY_BE_MEDIA and _REMOTE.search(memoryview(value)[:_SCHEME_WITHIN_BYTES]):
                 outline.has_remote_media = True
 
     def _add_text(self, text: memoryview) -> None:

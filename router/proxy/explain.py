@@ -23,8 +23,10 @@ async def explain(parts: Parts, call: Call) -> dict[str, Any]:
     results: dict[Group, Layout | str] = dict(
         zip(groups, await asyncio.gather(*renders), strict=True)
     )
-    if "rejected" in results.values():
-        raise ApiError(400, "bad_field", "The renderer rejects this request, or its API key.")
+    if "rejected" in results.values() and call.job.refusal:
+        status, reply = call.job.refusal
+        said = reply[:1000].decode(errors="replace")
+        raise ApiError(400, "bad_field", f"The renderer rejects this request with {status}: {said}")
     lineup = await exchange.find_lineup()
     route = lineup.route
     guess = Prompt.unknown(call.request.outline().text_bytes // 4 + 1)

@@ -21,6 +21,7 @@ class Leg:
     __slots__ = (
         "_call",
         "_candidates",
+        "_finding",
         "_follow_up",
         "_is_open",
         "_layout",
@@ -48,6 +49,7 @@ class Leg:
         self.may_repair = not call.request.parallel
         self._parts = parts
         self._call = call
+        self._finding = finding
         self._follow_up: FollowUp | None = None
         self._is_open = True
         self._started_at = time.monotonic()
@@ -99,6 +101,8 @@ class Leg:
         self._call.story.decisions.append(self._decision(outcome, usage))
         if outcome == "ok":
             backend.note_success()
+            if self._finding.flight:
+                self._finding.flight.note_served()
             if usage and usage.cached_tokens is None and self.booking.forecast.hit.tokens:
                 backend.notices.warn(
                     "usage",

@@ -107,7 +107,14 @@ async def _start_parts(
     fleet = Fleet(session, credentials, index, binder.report, intervals)
     roster = Roster(fleet, settings)
     pool = RenderPool(session, upstream, settings.render, credentials, intervals)
-    planner = Planner(settings.render, pool, index, dispatcher.prefill_seconds, stats.note_render)
+    planner = Planner(
+        settings.render,
+        pool,
+        index,
+        dispatcher.prefill_seconds,
+        stats.note_render,
+        layouts_matter=settings.policy == "cache-aware",
+    )
     reader = Reader()
     for part in (fleet, roster, pool, planner, reader):
         stack.push_async_callback(part.close)

@@ -56,6 +56,13 @@ class Flight:
         self._has_followers = True
         self.when_done(lambda result: callback(result) if isinstance(result, Layout) else None)
 
+    def note_served(self) -> None:
+        """An engine has served the request."""
+        if not self._task.done():
+            self._task.add_done_callback(lambda _: self.note_served())
+        elif not self._task.cancelled() and self._task.result() == "rejected":
+            self.attempt.renderer.note_wrong_refusal()
+
     async def wait(self, deadline_s: float | None) -> Layout | str:
         self._waiters += 1
         try:

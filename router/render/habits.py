@@ -22,6 +22,9 @@ class Habits:
     trust: float = 1.0
     # The share of a prompt's unknown part that a render finds in some cache.
     gain: float = 1.0
+    # The same for one that branches off a known prompt. It rises when conversations behind a shared
+    # system prompt come here midway: from another replica, or after a restart.
+    branch_gain: float = 0.0
     text_unit_s: float | None = None
     media_unit_s: float | None = None
 
@@ -65,9 +68,9 @@ class Habits:
             recurred = min(1.0, shared_tokens(overlap.layout, layout) / overlap.tokens)
             self.trust += _RATE * (recurred - self.trust)
 
-    def learn_gain(self, found_tokens: float, unknown_tokens: int) -> None:
-        share = min(1.0, found_tokens / max(1, unknown_tokens))
-        self.gain += (_GAIN_RISE if share > self.gain else _GAIN_FALL) * (share - self.gain)
+
+def learn_gain(known: float, seen: float) -> float:
+    return known + (_GAIN_RISE if seen > known else _GAIN_FALL) * (seen - known)
 
 
 def _units(outline: Outline) -> float:

@@ -30,6 +30,7 @@ class Job:
     headers: CIMultiDict[str]  # as the engine gets them
     tailor: Tailor | None = None
     needs_layout: bool = False  # to know where its media fits
+    refusal: tuple[int, bytes] | None = None  # a renderer's status and reply
 
     async def render_body(self, server: str, model: str | None) -> list[bytes]:
         """The client's own bytes, with our fields last: of two equal keys vLLM takes the later."""

@@ -2,8 +2,8 @@
 
     known (token ids, or in the memo)       route at once
     one candidate                           route at once
-    extends a known request                 route at once from the shared part, render behind
-    likely gain <= the render's cost        route at once, render behind
+    continues a known request               route at once from the shared part, render behind
+    likely gain <= the render's cost        the same, from whatever it shares with a known one
     otherwise                               wait for the render, up to a deadline
 
 A sample of the requests that need no render gets one anyway, as a check.
@@ -24,13 +24,13 @@ from router.policy.target import Target
 from router.protocol.layout import Layout, Prompt
 from router.protocol.outline import Outline
 from router.render.flight import Flight
-from router.render.habits import Habits
+from router.render.habits import Habits, learn_gain, shared_tokens
 from router.render.job import Job
 from router.render.memo import Memo, Overlap
 from router.render.pool import RenderPool, Urgency
 from router.settings import RenderSettings
 
-SOURCES = ("rendered", "memo", "token_ids", "extension", "skipped", "failed")
+SOURCES = ("rendered", "memo", "token_ids", "extension", "skipped", "awaited", "failed")
 
 SAMPLE_EVERY, SAMPLE_GAP_S = 64, 1.0
 # A sample that is waited for also checks the index, but only a short wait is worth that.
@@ -54,6 +54,7 @@ class Finding:
     may_render: bool = False
     flight: Flight | None = None
     failure: str | None = None
+    awaited_earlier: bool = False  # it waited for the render of the request that it continues
 
 
 class Planner:
@@ -64,8 +65,10 @@ class Planner:
         index: CacheIndex,
         prefill_seconds: Callable[[Target, int], float],
         on_render: Callable[[bool, float], None],
+        layouts_matter: bool,
     ) -> None:
         """`on_render` gets whether a finished render had media, and its time."""
+        self._layouts_matter = layouts_matter
         self.memo = Memo()
         self.sources: Counter[str] = Counter()
         self.fallbacks: Counter[str] = Counter()
@@ -87,11 +90,12 @@ class Planner:
             await flight.cancel()
 
     async def find(self, job: Job, route: Route) -> dict[Group, Finding]:
-        has_choice = len(route.targets) > 1
+        has_choice = self._layouts_matter and len(route.targets) > 1
         searches = [self._find(job, *group, has_choice) for group in route.groups.items()]
         found = [await searches[0]] if len(searches) == 1 else await asyncio.gather(*searches)
         for finding in found:
-            self.sources[finding.source] += 1
+            awaited = finding.awaited_earlier and not finding.failure
+            self.sources["awaited" if awaited else finding.source] += 1
         return dict(zip(route.groups, found, strict=True))
 
     async def render_now(self, job: Job, group: Group, part: GroupRoute) -> Layout | str:
@@ -117,6 +121,7 @@ class Planner:
         if finding.source == "skipped" and has_choice and (earlier := self._extended(group, job)):
             await earlier.wait(self._deadline_s(group, outline))
             finding = self._estimate(group, outline)
+            finding.awaited_earlier = True
         if outline.has_remote_media and not self._settings.media_urls:
             return finding
         finding.may_render = True
@@ -155,14 +160,18 @@ class Planner:
                 return deadline_s
         if not has_choice:
             return None
+        share = habits.gain
         if finding.source == "extension" and finding.overlap and habits.trust >= MIN_TRUST:
             new_share = 1 - finding.overlap.tokens / guess.total_tokens
             has_expired = finding.overlap.text_bytes == outline.text_bytes
             finding.wants_render |= new_share >= MIN_NEW_SHARE or has_expired
-            return None
-        finding.wants_render = True
-        # A twin that is being rendered is about to be held somewhere.
-        share = 1.0 if (group, job.request.key) in self._flights else habits.gain
+            if finding.overlap.is_whole or new_share < MIN_NEW_SHARE:
+                return None
+            share = habits.branch_gain
+        else:
+            finding.wants_render = True
+            if (group, job.request.key) in self._flights:
+                share = 1.0  # its twin is about to be held somewhere
         unknown_tokens = guess.total_tokens - guess.known_tokens
         gain_s = share * self._prefill_seconds(part.targets[0], unknown_tokens)
         return (
@@ -255,6 +264,7 @@ class Planner:
         layout: Layout,
     ) -> None:
         outline, habits = job.request.outline(), self._habits[group]
+        self._pool.note_rendered(group, job.api)
         self._on_render(bool(outline.media_at), flight.attempt.seconds)
         habits.learn_cost(outline, flight.attempt.seconds)
         habits.learn_shape(outline, before.overlap, layout)
@@ -262,15 +272,20 @@ class Planner:
             return
         lasts_s = self._settings.media_url_ttl_s if outline.has_remote_media else math.inf
         self.memo.put(group, job.request.key, outline, layout, time.monotonic() + lasts_s)
-        if before.source == "skipped" or habits.trust < MIN_TRUST:
-            others = [target for target in part.targets if target not in flight.sent_to]
-            self._learn_gain(habits, before.prompt, Prompt.whole(layout), others)
-
-    def _learn_gain(
-        self, habits: Habits, guess: Prompt, whole: Prompt, targets: list[Target]
-    ) -> None:
-        if not targets:
+        others = [target for target in part.targets if target not in flight.sent_to]
+        if not others:
             return
+        whole, guess = Prompt.whole(layout), before.prompt
+        if before.source == "skipped" or habits.trust < MIN_TRUST:
+            habits.gain = learn_gain(habits.gain, self._share_found(guess, whole, others))
+        elif before.overlap and not before.overlap.is_whole:
+            # From the true fork, or the estimate's own error would pass for a gain.
+            shared = shared_tokens(before.overlap.layout, layout)
+            found = self._share_found(Prompt(layout, shared, len(layout), False), whole, others)
+            habits.branch_gain = learn_gain(habits.branch_gain, found)
+
+    def _share_found(self, guess: Prompt, whole: Prompt, targets: list[Target]) -> float:
+        """How much of what the guess did not know one of the targets holds."""
         caches, now = [target.cache for target in targets], time.monotonic()
         known, found = (self._index.match(prompt, caches, now) for prompt in (guess, whole))
         gained = 0.0
@@ -282,4 +297,4 @@ class Planner:
                 and item.identifier in target.encoder
             )
             gained = max(gained, full.tokens - part.tokens + ENCODER_SHARE * encoded_tokens)
-        habits.learn_gain(gained, whole.total_tokens - guess.known_tokens)
+        return min(1.0, gained / max(1, whole.total_tokens - guess.known_tokens))

@@ -16,9 +16,10 @@ from router.fleet.fleet import GroupRoute
 from router.fleet.identity import Group, identify
 from router.fleet.notices import Notices
 from router.fleet.upstream import Upstream
+from router.protocol.apis import Api
 from router.protocol.layout import Layout
 from router.render.job import Job
-from router.render.renderer import Lane, Renderer
+from router.render.renderer import DOWN, Lane, Renderer
 from router.settings import RenderSettings
 
 _RENDERERS_FAULTS = frozenset({"timeout", "unreachable", "error", "bad_reply", "too_large"})
@@ -57,7 +58,7 @@ class Attempt:
             self.close()
         if isinstance(result, Layout):
             self._lane.breaker.succeed()
-            self.renderer.notices.clear("failing")
+            self.renderer.notices.clear(self._lane.topic)
         elif result in _RENDERERS_FAULTS:
             self.strike()
         return result
@@ -73,7 +74,7 @@ class Attempt:
             self._lane.breaker.fail(time.monotonic())
             if self._lane.breaker.tripped:
                 self.renderer.notices.warn(
-                    "failing",
+                    self._lane.topic,
                     "fails to render, or is too slow, so requests are routed by load until it "
                     "recovers. See its log, or add render servers with --render.",
                 )
@@ -123,7 +124,8 @@ class RenderPool:
         """Makes these the render servers. Renders that are open on others run to their end."""
         before = self._watches
         self._watches = {
-            url: before.pop(url, None) or self._start_watching(url) for url in dict.fromkeys(urls)
+            url: before.pop(url) if url in before else self._start_watching(url)
+            for url in dict.fromkeys(urls)
         }
         self.dedicated = [watch.renderer for watch in self._watches.values()]
         await _cancel([watch.task for watch in before.values()])
@@ -146,7 +148,7 @@ class RenderPool:
         renderers = [renderer for renderer in renderers if not renderer.lacks(job.api, now)]
         if not renderers:
             self.notices.warn(
-                "route",
+                _route_topic(group, job.api),
                 f"of {part.backends[0].url} and its like have no {job.api.render_path}, so those "
                 "requests are routed by load alone. Start the engines with --enable-scale-out, "
                 "or name a render server with --render.",
@@ -172,6 +174,10 @@ class RenderPool:
         if lane.load >= lane.slots / 2:
             renderer, lane = min(working, key=lambda pair: pair[1].load)
         return Attempt(renderer, lane) if lane.load < urgency.value * lane.slots else "busy"
+
+    def note_rendered(self, group: Group, api: Api) -> None:
+        if self.notices.open:
+            self.notices.clear(_route_topic(group, api))
 
     def _try_again(
         self, job: Job, part: GroupRoute, lanes: list[tuple[Renderer, Lane]], now: float
@@ -205,6 +211,7 @@ class RenderPool:
         if not renderer.reachable:
             backend.note_unreachable()  # its probes decide from here on
             renderer.reachable = True
+            renderer.notices.clear(DOWN)
         renderer.identity = backend.identity
         return renderer
 
@@ -219,18 +226,20 @@ class RenderPool:
             if not renderer.reachable or time.monotonic() >= due_at:
                 try:
                     renderer.identity, renderer.reachable = await identify(get), True
-                    renderer.notices.clear("down")
+                    renderer.notices.clear(DOWN)
                     due_at = time.monotonic() + self._intervals.identify_s
                 except NETWORK_ERRORS as error:
                     if renderer.identity is None:
-                        renderer.notices.warn(
-                            "down", f"cannot render, {describe(error)}: start it."
-                        )
+                        renderer.notices.warn(DOWN, f"cannot render, {describe(error)}: start it.")
                 probed.set()
             await asyncio.sleep(self._intervals.probe_s)
 
     async def _get(self, url: str, path: str) -> tuple[int, bytes]:
         return await fetch(self._session, url + path, self._credentials, PROBE_TIMEOUT_S)
+
+
+def _route_topic(group: Group, api: Api) -> str:
+    return f"{api.name} in {group}"
 
 
 async def _cancel(tasks: Collection[asyncio.Task[object]]) -> None:

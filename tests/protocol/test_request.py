@@ -212,3 +212,17 @@ def test_marks_ignore_what_claude_code_changes_between_turns():
         return read("/v1/messages", system=system, messages=messages).outline().digests
 
     assert marks(1, cache_control={"type": "ephemeral"}) == marks(2)
+
+
+@pytest.mark.parametrize(
+    ("message", "items", "remote"),
+    [
+        ({"content": [{"type": "text", "text": "a", "image_url": None}]}, 0, False),
+        ({"content": [{"type": "image_url", "image_url": None, "uuid": "a"}]}, 1, False),
+        ({"content": [{"image_url": {"url": f"https://a/{'b' * 20_000}"}}]}, 1, True),
+        ({"source": "app", "content": [{"image_url": {"url": "https://a/b"}}]}, 1, True),
+    ],
+)
+def test_a_part_is_media_by_what_it_holds(message, items, remote):
+    outline = read(messages=[{"role": "user", **message}]).outline()
+    assert (len(outline.media_at), outline.has_remote_media) == (items, remote)

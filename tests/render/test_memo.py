@@ -3,7 +3,7 @@ import math
 
 from router.protocol.layout import Layout, MediaItem, pack_tokens
 from router.protocol.request import Caller, read_request
-from router.render.habits import Habits, shared_tokens
+from router.render.habits import learn_gain, shared_tokens
 from router.render.memo import Memo
 from tests.support.prompts import CHAT, chat, media_part, text_part, words
 
@@ -55,12 +55,11 @@ def test_an_overlap_ends_with_the_last_shared_image():
 
 
 def test_surprise_hits_are_believed_at_once_and_forgotten_slowly():
-    habits = Habits()
+    gain = 1.0
     for _ in range(100):
-        habits.learn_gain(0, 1000)
-    assert 0.01 < habits.gain < 0.1
-    habits.learn_gain(1000, 1000)
-    assert habits.gain > 0.3
+        gain = learn_gain(gain, 0)
+    assert 0.01 < gain < 0.1
+    assert learn_gain(gain, 1) > 0.3
 
 
 def test_shared_tokens():

@@ -180,6 +180,7 @@ async def test_a_turn_that_overtakes_the_last_ones_render_waits_for_that(start_f
     await eventually(lambda: router.metric("open_requests"), 1)
     gate.set()
     assert ((await second).backend, (await second).predicted) == (first.backend, 400)
+    assert await router.metric("layouts_total", source="awaited") == 1
 
 
 async def test_renders_behind_are_shed_first(start_fleet):
@@ -258,3 +259,36 @@ async def test_one_callers_render_is_no_use_to_another(start_fleet):
         assert (refused.status, refused.predicted) == (401, 0)
     assert (await router.post(chat(words(99, "new")), headers=right)).basis == "exact"
     assert renderer.count("render") == 6
+
+
+async def test_conversations_that_arrive_midway_find_their_holders(start_fleet):
+    """As after a restart. Only their system prompt is known here, and both backends hold that."""
+    router, _, backends = await start_fleet()
+    openings = [f"{words(600)} {words(120, f'd{number}-')}" for number in range(6)]
+    for number, opening in enumerate(openings):
+        backends[number % 2].store(chat(opening))
+    for backend in backends:
+        await router.applied(backend)
+    await router.post(chat(f"{words(600)} hello"))
+    for opening in openings[:2]:  # at least one goes astray, which its render then shows
+        await router.post(chat(opening, "yes", "more"))
+        await router.drained()
+    await eventually(lambda: router.metric("render_seconds_count"), 3)
+    for number, opening in enumerate(openings[2:]):
+        reply = await router.post(chat(opening, "yes", "more"))
+        assert (reply.backend, reply.predicted) == (backends[number % 2].url, 720)
+
+
+async def test_new_conversations_behind_a_known_system_prompt_never_wait(start_fleet):
+    router, *_ = await start_fleet()
+    for number in range(8):
+        await router.post(chat(f"{words(600)} {words(120, f'd{number}-')}"))
+        await eventually(lambda: router.metric("render_seconds_count"), number + 1)
+    assert await router.metric("layouts_total", source="extension") == 7
+
+
+@pytest.mark.parametrize("policy", ["round-robin", "least-loaded"])
+async def test_a_policy_that_ignores_caches_waits_for_no_render(start_fleet, policy):
+    router, renderer, _ = await start_fleet(policy=policy)
+    assert (await router.post(chat(LONG))).basis == "estimated"
+    assert renderer.count("render") == 0

@@ -157,3 +157,59 @@ async def test_a_missing_render_route_gives_one_warning_that_names_the_flag(
     assert {(await router.post(fresh(number))).status for number in range(10)} == {200}
     assert caplog.text.count("--enable-scale-out") == 1
     assert sum(backend.count("render") for backend in backends) == 2
+
+
+async def warnings(router):
+    state = (await router.admin("/state")).json
+    rows = (*state["backends"], *state["renderers"], state)
+    return [warning for row in rows for warning in row["warnings"]]
+
+
+async def test_the_warning_of_a_missing_route_ends_with_its_cause(start_fleet, monkeypatch):
+    monkeypatch.setattr("router.render.renderer.MISSING_ROUTE_PAUSE_S", 0.3)
+    router, renderer, _ = await start_fleet(mode="always")
+    renderer.always["render"] = answer(404)
+
+    async def is_warned():
+        await router.post(chat(LONG))
+        return bool(await warnings(router))
+
+    await eventually(is_warned, True)
+    del renderer.always["render"]
+    await eventually(is_warned, False)
+
+
+async def test_a_404_about_one_request_is_no_missing_route(start_fleet):
+    router, renderer, _ = await start_fleet(mode="always")
+    renderer.script("render", answer(404, {"error": {"message": "Not found", "param": "id"}}))
+    assert [(await router.post(fresh(number))).basis for number in range(2)] == ["none", "exact"]
+
+
+async def test_a_renderer_that_rejects_what_engines_serve_is_named(start_fleet, caplog):
+    router, renderer, _ = await start_fleet()
+    renderer.always["render"] = answer(400, {"error": {"message": "context is 256 tokens"}})
+    assert {(await router.post(fresh(number))).status for number in range(6)} == {200}
+    (warning,) = await warnings(router)
+    assert warning.startswith("answers 400 to renders of requests that engines serve")
+    assert caplog.text.count(warning) == 1
+    assert "context is 256" in (await router.admin("/explain/v1/chat/completions", chat())).error
+
+
+async def test_requests_that_all_reject_are_not_the_renderers_fault(start_fleet):
+    router, renderer, backends = await start_fleet()
+    for server in (renderer, *backends):
+        server.always = {"render": answer(400), "generate": answer(400)}
+    assert {(await router.post(fresh(number))).status for number in range(6)} == {400}
+    assert await warnings(router) == []
+
+
+async def test_an_engine_that_serves_but_cannot_render_stays_warned_of(
+    start_backend, start_router, caplog
+):
+    backend = await start_backend()
+    backend.always["render"] = answer(500)
+    router = await start_router(backend, mode="always")
+    assert {(await router.post(fresh(number))).status for number in range(6)} == {200}
+    (warning,) = await warnings(router)
+    assert warning.startswith("fails to render")
+    assert caplog.text.count(warning) == 1

@@ -38,7 +38,8 @@ def server_url(text: str) -> str:
     if url.user or url.password:
         raise ValueError("must not hold credentials; set backend_api_key instead")
     # OpenAI clients are given a base URL that ends in /v1, so that is what people have at hand.
-    return text.strip().rstrip("/").removesuffix("/v1")
+    base = text.strip().rstrip("/")
+    return base.removesuffix("/v1") if url.path.rstrip("/").endswith("/v1") else base
 
 
 def _event_endpoint(text: str) -> str:
@@ -69,6 +70,9 @@ class Section(BaseModel):
         if not isinstance(given, dict):
             return given
         known = cls.model_fields
+        for key, value in given.items():
+            if isinstance(value, bool) and key in known and known[key].annotation is not bool:
+                raise ValueError(f"{key} cannot be true or false, which is how YAML reads it")
         return {key: value for key, value in given.items() if value is not None or key not in known}
 
 
@@ -190,6 +194,14 @@ class Settings(Section):
         if roles and roles <= {"encode", "render"} and not self.discovery.is_on:
             kind = "encoders" if "encode" in roles else "render servers"
             raise ValueError(f"backends has only {kind}; add one that generates")
+        return self
+
+    @model_validator(mode="after")
+    def _backends_are_told_once(self) -> Self:
+        first: dict[tuple[str, bool], BackendSettings] = {}
+        for backend in self.backends:
+            if first.setdefault((backend.url, backend.role == "render"), backend) != backend:
+                raise ValueError(f"backends lists {backend.url} twice, with different settings")
         return self
 
     @model_validator(mode="after")

@@ -57,7 +57,8 @@ def first_mistake(error: ValidationError) -> ErrorDetails:
 
 
 def key_name(location: Location) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    return "".join(parts).removeprefix(".")
 
 
 def describe_mistake(error: ErrorDetails, model: type[BaseModel], where: str) -> str:
@@ -66,6 +67,9 @@ def describe_mistake(error: ErrorDetails, model: type[BaseModel], where: str) ->
         known = _keys_under(model, location[:-1])
         meant = difflib.get_close_matches(str(location[-1]), known, 1)
         advice = f"did you mean {meant[0]}?" if meant else f"the keys here are {', '.join(known)}"
+        section, dot, rest = str(location[-1]).partition(".")
+        if dot and section in known:
+            advice = f"nest it, as in `{section}: {{{rest}: ...}}`"
         return f"{where} is not a setting; {advice}"
     if error["type"] == "model_type":
         return f"{where} must be a mapping with the keys {', '.join(_keys_under(model, location))}"

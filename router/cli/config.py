@@ -1,6 +1,7 @@
 """Builds the settings: flags beat `WARMROUTE_*` variables, which beat the file."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_origin
@@ -46,8 +47,10 @@ def load_settings(
     for key, value, source in overrides:
         section = values
         for name in key[:-1]:
-            if not isinstance(section.get(name), dict):
+            if section.get(name) is None:
                 section[name] = {}
+            elif not isinstance(section[name], dict):
+                raise ConfigError(f"{file}: {name} must be a mapping")
             section = section[name]
         section[key[-1]] = value
         sources[key] = source
@@ -79,13 +82,36 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[Key, Any
     keys = {"_".join(key): key for key in kinds} | FLAG_KEYS
     keys = {PREFIX + name.upper(): key for name, key in keys.items()}
     for variable, text in sorted(environment.items()):
-        # Kubernetes sets WARMROUTE_PORT=tcp://... in every pod beside a Service of that name.
-        if not variable.startswith(PREFIX) or not text.strip() or text.startswith("tcp://"):
+        if not variable.startswith(PREFIX) or _is_service_link(variable, text):
             continue
-        if key := keys.get(variable):
+        key = keys.get(variable)
+        if key == ("tenants",) and not text.strip():
+            raise ConfigError(f"{variable} is empty, which would let any client in; unset it")
+        if not text.strip() or variable == f"{PREFIX}CONFIG":
+            continue
+        if key:
             yield key, _parse_variable(variable, text, kinds[key]), variable
-        elif meant := difflib.get_close_matches(variable, keys, 1, 0.93):
-            click.echo(f"warmroute: {variable} is ignored; did you mean {meant[0]}?", err=True)
+        else:
+            _report_unknown(variable, list(keys))
+
+
+def _is_service_link(variable: str, text: str) -> bool:
+    """Kubernetes sets these in every pod beside a Service whose name starts with ours."""
+    return text.startswith("tcp://") or bool(re.search(r"_SERVICE_(HOST|PORT)|_PORT_\d", variable))
+
+
+def _report_unknown(variable: str, known: list[str]) -> None:
+    """To ignore one that was meant to guard the router would leave it open."""
+    if variable.startswith((f"{PREFIX}TENANTS_", f"{PREFIX}API_KEY")):
+        example = f"{PREFIX}TENANTS='{{name: {{api_key: KEY}}}}'"
+        raise ConfigError(f"{variable} is not a setting; client keys are given as {example}")
+    meant = difflib.get_close_matches(variable, known, 1, 0.8)
+    advice = f"; did you mean {meant[0]}?" if meant else ""
+    if variable.startswith(f"{PREFIX}MODELS_"):
+        advice = f"; {PREFIX}MODELS takes the whole mapping, in YAML"
+    if variable.startswith((f"{PREFIX}TLS_", f"{PREFIX}MODELS_")):
+        raise ConfigError(f"{variable} is not a setting{advice}")
+    click.echo(f"warmroute: {variable} is ignored{advice}", err=True)
 
 
 def _parse_variable(variable: str, text: str, kind: Any) -> Any:

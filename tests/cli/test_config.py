@@ -57,6 +57,24 @@ def test_a_misspelt_variable_is_pointed_out(load, capsys):
     assert "did you mean WARMROUTE_RENDER_MODE?" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("TENANTS_A_API_KEY", "k"), ("TENANTS", " "), ("API_KEY", "k"), ("TLS_CERT", "a.pem")],
+)
+def test_a_variable_that_was_meant_to_guard_the_router_is_never_ignored(load, name, text):
+    with pytest.raises(ConfigError, match=f"^WARMROUTE_{name} is "):
+        load(environment={f"WARMROUTE_{name}": text})
+
+
+def test_a_variable_hides_no_mistake_in_the_file(load):
+    with pytest.raises(ConfigError, match="render must be a mapping"):
+        load("render: always", {"WARMROUTE_RENDER_TIMEOUT_S": "3"})
+
+
+def test_a_host_may_be_called_v1(load):
+    assert urls(load(backend=("http://v1",))) == ["http://v1"]
+
+
 @pytest.mark.parametrize("url", [A, f"{A}/", f"{A}/v1", f"{A}/v1/", f" {A} "])
 def test_a_backend_is_known_by_its_root(load, url):
     assert urls(load(backend=(url,))) == [A]
@@ -78,6 +96,10 @@ def test_a_file_as_editors_save_it(load, encoding):
         ("tenants: {a: {priority: 1}}", "tenants.a.api_key is missing"),
         ("render: {mode: never}", "render.mode should be 'auto' or 'always' (got 'never')"),
         ("render: always", "render must be a mapping with the keys urls, mode"),
+        ("render.mode: always", "nest it, as in `render: {mode: ...}`"),
+        ("port: yes", "port cannot be true or false"),
+        ("backends: ['http://a:1', {url: 'http://a:1', role: decode}]", "lists http://a:1 twice"),
+        ("discovery: {kubernetes: {namespace: a}}", "discovery.kubernetes needs a selector"),
         ("port: 70000", "port should be less than or equal to 65535"),
         ("backends: [a:8000]", "backends[0].url must be a URL such as http://10.0.0.5:8000"),
         ("port: 1\nport: 2", "line 2: port is set twice"),

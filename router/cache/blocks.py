@@ -15,6 +15,7 @@ _VOUCH = bytes.maketrans(bytes([ABSENT]), bytes([VOUCHED]))
 _MIN_REMEMBERED_BLOCKS = 256
 # Under churn a dict grows to as much as 120 bytes an entry, and a copy of it takes half.
 _MAX_ENTRY_BYTES = 80
+_LARGE_TABLE_ENTRIES = 1 << 16
 
 Place = tuple[Holding, int]
 
@@ -298,7 +299,10 @@ class BlockTable:
             if self._eroding and self._eroding[0] is holding:
                 self._eroding = None
         self.tree.prune(holding.run)
-        if sys.getsizeof(self._by_hash) > _MAX_ENTRY_BYTES * len(self._by_hash):
+        # A tight table is soon rebuilt again, and rebuilding a large one holds up the event loop.
+        entries = len(self._by_hash)
+        slack = 1 if entries < _LARGE_TABLE_ENTRIES else 3
+        if sys.getsizeof(self._by_hash) > slack * _MAX_ENTRY_BYTES * entries:
             self._by_hash = dict(self._by_hash)
 
     def _unname(self, hashes: Sequence[EngineHash | None]) -> None:

@@ -22,6 +22,8 @@ REPLAY_SILENCE_S = 3.0
 FIRST_CHECK_S, LATER_CHECKS_S = 1.0, 10.0
 # How long a flood of events may keep requests waiting.
 TIME_SLICE_S = 0.001
+# A request takes several turns of the loop, and would meet a slice in each.
+TURNS_BETWEEN_SLICES = 4
 _END_OF_REPLAY = b"\xff" * 8
 
 
@@ -213,4 +215,5 @@ async def _messages(
         with contextlib.suppress(zmq.Again):
             while time.monotonic() < pause_at:
                 yield direct.recv_multipart(zmq.NOBLOCK)
-            await asyncio.sleep(0)
+            for _ in range(TURNS_BETWEEN_SLICES):
+                await asyncio.sleep(0)

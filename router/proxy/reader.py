@@ -17,6 +17,8 @@ from router.proxy.body import WHOLE_BODY_BYTES, Body
 from router.proxy.form import read_form
 
 WORKERS = 2
+# Each message or part takes some microseconds to outline.
+MAX_OBJECTS_HERE = 2048
 _PIECE_BYTES = 1 << 18
 
 Answer = tuple[Request | ApiError, list[bytes]]
@@ -37,7 +39,7 @@ class Reader:
         """Puts an edited body in the original's place. Raises ApiError."""
         if path in FORM_PASS_THROUGH:
             return await read_form(path, body.pieces, caller)
-        if body.size > WHOLE_BODY_BYTES and (answer := await self._ask_worker(path, body, caller)):
+        if _is_slow_to_read(body) and (answer := await self._ask_worker(path, body, caller)):
             result, edited = answer
             if isinstance(result, ApiError):
                 raise result
@@ -79,6 +81,12 @@ class Reader:
         return answer
 
 
+def _is_slow_to_read(body: Body) -> bool:
+    if body.size > WHOLE_BODY_BYTES:
+        return True
+    return body.size > 16 * MAX_OBJECTS_HERE and body.pieces[0].count(b"}") > MAX_OBJECTS_HERE
+
+
 async def _start() -> Process:
     return await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", worker.__name__),
@@ -86,7 +94,6 @@ async def _start() -> Process:
         stdout=PIPE,
         limit=_PIECE_BYTES,
         cwd=Path(router.__file__).parent.parent,
-        start_new_session=True,  # it outlasts a Ctrl-C, for the drain, and ends with its input
     )
 
 

@@ -15,6 +15,9 @@ LENGTHS = struct.Struct("<QQ")
 
 
 def main() -> None:
+    # It outlasts a Ctrl-C, for the drain, and ends with its input. In a session of its own, Linux
+    # would give it half of the core whatever its niceness.
+    os.setpgid(0, 0)
     os.nice(10)  # where it shares a core with the router, open streams come first
     source, sink = sys.stdin.buffer, sys.stdout.buffer
     while len(lengths := source.read(LENGTHS.size)) == LENGTHS.size:

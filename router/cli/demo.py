@@ -9,7 +9,7 @@ import uvloop
 
 from router.demo.children import DemoError
 from router.demo.show import show
-from router.engine.download import DEFAULT_MODEL, ModelError, model_folder
+from router.engine.download import DEFAULT_MODEL, ModelError, model_folder, require_extra
 
 
 @click.command()
@@ -20,6 +20,7 @@ def demo(simulated: bool, keep_running: bool) -> None:
     model = "simulated" if simulated else DEFAULT_MODEL
     try:
         if not simulated:
+            require_extra()
             click.echo(f"Fetching {model} (0.5 GB, the first time only)")
             model_folder(model)
         uvloop.run(_until_signalled(show(model, simulated, keep_running)))

@@ -16,10 +16,14 @@ class ModelError(Exception):
         super().__init__(f"{problem}; add --simulated to run without a model")
 
 
-def model_folder(model: str) -> Path:
-    """Downloads a Hugging Face model unless it is cached. A folder stands for itself."""
+def require_extra() -> None:
     if not (find_spec("torch") and find_spec("transformers")):
         raise ModelError("a real model needs the `local` extra (pip install '.[local]' in a clone)")
+
+
+def model_folder(model: str) -> Path:
+    """Downloads a Hugging Face model unless it is cached. A folder stands for itself."""
+    require_extra()
     if Path(model).is_dir():
         return Path(model)
     from huggingface_hub import snapshot_download

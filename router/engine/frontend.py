@@ -21,7 +21,7 @@ from router.protocol.errors import ApiError
 MAX_BYTES = 256 * 2**20
 FETCH_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
-# vLLM's chat default is the rest of the context, which a simulated answer would always use up.
+# vLLM's chat default is the rest of the context, which takes a CPU many minutes to fill.
 DEFAULT_MAX_TOKENS = 256
 DEFAULT_COMPLETION_TOKENS = 16
 
@@ -63,7 +63,9 @@ class Frontend:
         return Request(
             replace(prompt, salt=body.cache_salt, reads_cache=body.reads_cache(api)),
             max_tokens=body.output_limit or min(default, room),
-            stop_token=None if body.ignore_eos else self._runner.stop_token,
+            stop_token=None
+            if body.ignore_eos
+            else self._runner.stop_token(bool(body.output_limit)),
             temperature=1.0 if body.temperature is None else body.temperature,
         )
 

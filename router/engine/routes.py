@@ -84,6 +84,9 @@ class Routes:
 
     async def _render(self, api: Api, request: web.Request) -> web.Response:
         body = bodies.parse(await request.read(), api)
+        if body.previous_response_id:
+            field = "previous_response_id"
+            raise ApiError(400, "state", f"A request with `{field}` is not rendered.", field)
         jobs = await self.frontend.requests(api, body)
         rendered = [self._rendered(api, body, job) for job in jobs]
         return _json(rendered if api is COMPLETIONS else rendered[0])

@@ -29,7 +29,8 @@ class Runner(Protocol):
     context_tokens: int
     default_kv_tokens: int
     vocabulary_size: int
-    stop_token: int | None
+
+    def stop_token(self, has_output_limit: bool) -> int | None: ...
 
     def allocate(self, limits: Limits) -> None:
         """Called once, before the first step."""

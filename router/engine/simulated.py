@@ -47,7 +47,6 @@ class SimulatedRunner:
     default_kv_tokens = timing.KV_TOKENS
     # Synthetic workloads may number their tokens as they please.
     vocabulary_size = 2**32
-    stop_token: int | None = None
 
     def __init__(
         self, name: str = "simulated", speed: float = 1, largest_image_tokens: int | None = None
@@ -56,6 +55,10 @@ class SimulatedRunner:
         self._largest_image_tokens = largest_image_tokens
         self._speed = speed
         self._step_ends_at = 0.0
+
+    def stop_token(self, has_output_limit: bool) -> int | None:
+        """A load test sets its lengths by the limit. Without one, the answer is a sentence."""
+        return None if has_output_limit else _FILLER_TOKENS[-1]
 
     def allocate(self, limits: Limits) -> None:
         """Simulated blocks have no contents."""

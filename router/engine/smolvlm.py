@@ -45,12 +45,15 @@ class SmolVlmRunner:
             raise ModelError(f"cannot load {name} ({first_line(error)})") from error
         self.context_tokens: int = config.text_config.max_position_embeddings
         self.vocabulary_size: int = config.text_config.vocab_size
-        self.stop_token: int | None = self._processor.tokenizer.eos_token_id
+        self._stop_token: int | None = self._processor.tokenizer.eos_token_id
         self._tile_edge: int = config.vision_config.image_size
         self._encoded: dict[Media, torch.Tensor] = {}
         # One thread each, so that a render need not wait for a step.
         self._input_thread = ThreadPoolExecutor(1)
         self._model_thread = ThreadPoolExecutor(1)
+
+    def stop_token(self, has_output_limit: bool) -> int | None:
+        return self._stop_token
 
     def allocate(self, limits: Limits) -> None:
         text = self.model.config.text_config

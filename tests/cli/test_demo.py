@@ -105,3 +105,4 @@ def test_without_the_extra_it_offers_the_simulation(monkeypatch):
     assert result.exit_code == 1
     assert "`local` extra" in result.output
     assert "--simulated" in result.output
+    assert "Fetching" not in result.output

@@ -65,6 +65,9 @@ async def test_the_official_clients_read_all_four_streams(engine):
         assert response.output_text == ANSWER
         assert response.usage.input_tokens_details.cached_tokens == 48
 
+        async with client.responses.stream(model=engine.model, input=TEXT) as stream:
+            assert (await stream.get_final_response()).output_text.endswith("a timing model.")
+
     async with (
         anthropic.AsyncAnthropic(base_url=engine.url, api_key="unused") as client,
         client.messages.stream(messages=MESSAGES, **common) as stream,
@@ -129,6 +132,7 @@ async def test_tokenize_agrees_with_render(http):
         ("/v1/completions", {"prompt": [[]]}, 400, "prompt is empty"),
         ("/v1/messages", {"messages": MESSAGES}, 400, "`max_tokens` is required"),
         ("/v1/responses", {"input": "a", "previous_response_id": "b"}, 404, "not stored"),
+        ("/v1/responses/render", {"input": "a", "previous_response_id": "b"}, 400, "not rendered"),
         ("/tokenize", {}, 400, "Give `messages`"),
     ],
 )

@@ -126,8 +126,11 @@ class Forecast:
             self._cache.release(self._claim)
             self._claim = None
 
-    def check(self, usage: Usage, parallel: bool) -> str | None:
-        """Returns the likely cause of a mismatch. Call it before `close`."""
+    def check(self, usage: Usage, parallel: bool, may_be_stale: bool = False) -> str | None:
+        """Returns the likely cause of a mismatch. Call it before `close`.
+
+        A layout that `may_be_stale` is doubted before the index is.
+        """
         actual, prompt = usage.cached_tokens, self.prompt
         if actual is None or actual == self.hit.tokens:
             return None
@@ -141,8 +144,9 @@ class Forecast:
             return "evicted"
         if self._follows_engine_rule(actual):
             return "engine_rule"
-        cause = self._too_high(actual) if actual < self.hit.tokens else self._too_low(actual)
-        return cause if self._cache.follows_events else "history"
+        explain = self._too_high if actual < self.hit.tokens else self._too_low
+        cause = explain(actual, may_be_stale)
+        return cause if self._cache.follows_events or cause == "layout" else "history"
 
     def _follows_engine_rule(self, actual: int) -> bool:
         cache = self._cache
@@ -161,19 +165,21 @@ class Forecast:
         cache.drops_last_block = not cache.drops_last_block
         return True
 
-    def _too_high(self, actual: int) -> str:
+    def _too_high(self, actual: int, may_be_stale: bool) -> str:
         cache, hit = self._cache, self.hit
         if actual >= hit.tokens - hit.pending_tokens:
             return "in_flight"
         if cache.follows_events and self._lost_blocks(self._holdings):
             return "evicted"
+        if may_be_stale:
+            return "layout"
         first, gpu_stop, stop = (
             tokens // cache.geometry.block_tokens for tokens in (actual, hit.gpu_tokens, hit.tokens)
         )
         cache.revoke(self._path(), first, gpu_stop, stop, self._clock)
         return "phantom"
 
-    def _too_low(self, actual: int) -> str:
+    def _too_low(self, actual: int, may_be_stale: bool) -> str:
         cache, prompt = self._cache, self.prompt
         blocks = actual // cache.geometry.block_tokens
         if not prompt.layout.reads_cache or blocks > cache.geometry.full_blocks(
@@ -185,6 +191,8 @@ class Forecast:
         holdings = [held for run, _, _ in self._path() if (held := run.holdings.get(cache.table))]
         if self._lost_blocks(holdings):
             return "evicted"
+        if may_be_stale:
+            return "layout"
         if blocks and cache.enabled:
             cache.vouch(prompt.layout, blocks)
             cache.enforce_bounds()

@@ -20,6 +20,7 @@ CURES = {
     "replay_endpoint in --kv-events-config.",
     "phantom": "lacks blocks that its events showed: set a replay_endpoint in --kv-events-config, "
     "and let no client send it kv_cache_report_mode.",
+    "url": "gets other media from a URL than its last render did: lower render.media_url_ttl_s.",
 }
 
 
@@ -28,10 +29,14 @@ def audit(
     basis: str,
     usage: Usage | None,
     parallel: bool,
+    trusts_urls: bool,
     stats: BackendStats,
     notices: Notices,
 ) -> str | None:
-    """Counts, and mends the index. Returns the cause if the layout or the index was at fault."""
+    """Counts, and mends the index. Returns the cause if the layout or the index was at fault.
+
+    A layout `trusts_urls` if it takes them to serve the same media as at an earlier render.
+    """
     forecast = booking.forecast
     prompt_tokens = usage.prompt_tokens if usage else forecast.prompt.total_tokens
     _add(stats.routed, booking, prompt_tokens)
@@ -40,7 +45,7 @@ def audit(
     _add(stats.verified, booking, prompt_tokens)
     stats.actual_tokens += usage.cached_tokens
     stats.checked[basis] += 1
-    cause = forecast.check(usage, parallel)
+    cause = forecast.check(usage, parallel, trusts_urls)
     if cause:
         stats.mismatches[cause] += 1
     else:
@@ -49,6 +54,8 @@ def audit(
         return None
     # Two layouts that differ will agree on a miss, and so hide that no hit is ever seen.
     fault = "layout" if prompt_tokens != forecast.prompt.total_tokens else cause
+    if fault == "layout" and trusts_urls:
+        fault = "url"
     stats.recent_causes.append(fault if fault in CURES else None)
     if fault not in CURES:
         if "disagrees" in notices.open and not any(stats.recent_causes):

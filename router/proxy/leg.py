@@ -27,6 +27,7 @@ class Leg:
         "_layout",
         "_parts",
         "_started_at",
+        "_trusts_urls",
         "basis",
         "booking",
         "is_checked",
@@ -56,6 +57,11 @@ class Leg:
         self._candidates = candidates
         self._layout = finding.failure or finding.source if call.api else "none"
         rank, prompt = place.rank, finding.prompt
+        self._trusts_urls = (
+            finding.source == "memo"
+            and bool(prompt.layout.media)
+            and call.request.outline().has_remote_media
+        )
         is_adrift = bool(rank.pin) and call.api is RESPONSES and _is_older(place)
         self.may_repair &= not is_adrift
         if prompt.exact and rank.events == "live" and rank.target.cache.is_exact and not is_adrift:
@@ -91,8 +97,8 @@ class Leg:
         stats = parts.stats.backends[backend.url]
         try:
             if served and self.is_checked:
-                parallel = not self.may_repair
-                if audit(self.booking, self.basis, usage, parallel, stats, backend.notices):
+                doubts = not self.may_repair, self._trusts_urls
+                if audit(self.booking, self.basis, usage, *doubts, stats, backend.notices):
                     parts.planner.memo.forget(self.place.group, self._call.request.key)
         finally:
             self.booking.close(served, usage if self.is_checked else None, time.monotonic())

@@ -69,3 +69,32 @@ async def test_renders_with_tensors_are_cut_off_and_disturb_no_other_request(
     assert [(await reply).status for reply in images] == [200, 200]
     assert await router.metric("render_fallbacks_total", reason="too_large") == 2
     await eventually(lambda: sum(seen.outcome == "aborted" for seen in renderer.seen("render")), 2)
+
+
+async def test_a_url_whose_picture_changes_is_not_blamed_on_the_index(start_backend, start_router):
+    a, b = await start_backend(), await start_backend()
+    router = await start_router(a, b)
+    camera = {"type": "image_url", "image_url": {"url": f"{a.url}/camera.png"}}
+    body = chat([camera, text_part(words(100))])
+
+    def showing(picture):
+        return lambda _: render(chat([media_part(f"P{picture}"), text_part(words(100))]))
+
+    async def repeat_until_known():
+        return (await router.post(body)).predicted
+
+    for picture in range(20):
+        a.render = b.render = showing(picture)
+        await router.post(body)
+        await eventually(repeat_until_known)
+        await router.applied(a)
+        await router.applied(b)
+
+    mismatches = {
+        cause: await router.metric("prediction_mismatches_total", cause=cause)
+        for cause in ("layout", "phantom")
+    }
+    assert mismatches == {"layout": 19, "phantom": 0}
+    warnings = {text for one in (a, b) for text in await router.state(one, "warnings")}
+    assert ["render.media_url_ttl_s" in text for text in warnings] == [True]
+    assert await router.metric("index_blocks") == sum(len(one.held[0]) for one in (a, b))

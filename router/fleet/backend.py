@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from http import HTTPStatus
 
 import aiohttp
 import zmq.asyncio
@@ -50,6 +51,7 @@ class Links:
     index: CacheIndex
     on_change: Callable[[], None]
     on_report: Callable[[Target, EngineReport], None]
+    via: str  # marks this router's probes, so that it knows one that reaches itself
     intervals: Intervals = field(default_factory=Intervals)
 
 
@@ -143,7 +145,8 @@ class Backend:
 
     async def _get(self, path: str) -> tuple[int, bytes]:
         links = self._links
-        return await fetch(links.session, self.url + path, links.credentials, PROBE_TIMEOUT_S)
+        headers = {**links.credentials, "Via": links.via}
+        return await fetch(links.session, self.url + path, headers, PROBE_TIMEOUT_S)
 
     async def _probe_often(self) -> None:
         while True:
@@ -160,6 +163,11 @@ class Backend:
         is_returning = self._refused or not self.healthy
         try:
             status, _ = await self._get("/health")
+            self.notices.warn_while(
+                status == HTTPStatus.LOOP_DETECTED,
+                "loop",
+                "is this router itself: give the engine or the router another --port.",
+            )
             if status != 200:
                 return f"/health answers {status}"
             if is_returning or time.monotonic() >= self._identify_at:
@@ -252,7 +260,13 @@ class Backend:
 
     def _advise(self, has_events: bool, caches: bool) -> None:
         warn_while = self.notices.warn_while
-        warn_while(self.identity.needs_key, "key", "will not list its models: set backend_api_key.")
+        warn_while(
+            self.identity.needs_key,
+            "key",
+            "refuses the backend_api_key: set it to the engine's --api-key."
+            if self._links.credentials
+            else "will not list its models: set backend_api_key.",
+        )
         warn_while(
             self.expects_cache and not caches,
             "caching",

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -63,11 +64,12 @@ class Fleet:
         self.any_model = Route()
         self._by_model: dict[str, Route] = {}
         self._unlisted = Route()  # backends that would not list their models, so may serve any
+        self.via = f"1.1 warmroute-{secrets.token_hex(8)}"
         self._refresh_at = 0.0
         self._events = zmq.asyncio.Context()
         self._events.set(zmq.MAX_SOCKETS, _MAX_EVENT_SOCKETS)
         self._links = Links(
-            session, credentials, self._events, index, self._rebuild, on_report, intervals
+            session, credentials, self._events, index, self._rebuild, on_report, self.via, intervals
         )
 
     async def keep(self, urls: Iterable[str]) -> None:

@@ -38,7 +38,8 @@ class App:
             return await self._forward(client, path, stored[1])
         if path == "/health":
             _expect(client, "GET")
-            return web.Response()
+            is_own_probe = client.headers.get("Via", "").startswith(parts.fleet.via)
+            return web.Response(status=508 if is_own_probe else 200)
         if path == "/ready":
             _expect(client, "GET")
             return self._readiness()

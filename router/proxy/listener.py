@@ -96,7 +96,7 @@ class _Connection(web.RequestHandler):
 
 class _Request(web.BaseRequest):
     @property
-    def keep_alive(self) -> bool:  # type: ignore[override]
+    def keep_alive(self) -> bool:
         """Read as the reply's headers are written, so a connection closes only if they said so."""
         return not (
             self._message.should_close or cast(_Connection, self.protocol).listener.draining

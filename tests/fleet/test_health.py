@@ -156,3 +156,25 @@ async def test_a_request_outlives_the_removal_of_a_backend_that_it_was_asking(
     await eventually(lambda: a.open("models"))
     await router.inside.parts.fleet.keep([b.url])
     assert len((await reply).json["data"]) == 2
+
+
+async def test_a_router_that_lists_itself_says_so_and_routes_past_it(start_backend, start_router):
+    backend = await start_backend()
+    router = await start_router(backend)
+    await router.inside.parts.fleet.keep([backend.url, router.url])
+
+    warnings = await eventually(lambda: router.state(router, "warnings"))
+
+    assert "is this router itself" in " ".join(warnings)
+    assert {(await router.post(chat(f"q{n}"))).backend for n in range(4)} == {backend.url}
+    assert await router.metric("requests_total") == 4
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"), [(None, "set backend_api_key"), ("wrong", "refuses the backend_api_key")]
+)
+async def test_a_missing_key_is_told_from_a_wrong_one(start_backend, start_router, key, advice):
+    backend = await start_backend(api_key="right")
+    router = await start_router(backend, backend_api_key=key)
+    (warning,) = await router.state(backend, "warnings")
+    assert advice in warning

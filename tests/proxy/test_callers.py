@@ -9,6 +9,7 @@ import aiohttp
 import pytest
 import trustme
 
+from router.admin import logs
 from tests.support import raw
 from tests.support.prompts import CHAT, MESSAGES, MODEL, RESPONSES, chat, media_part, words
 from tests.support.replies import answer, reset, stream
@@ -172,10 +173,12 @@ async def test_a_backend_with_an_unknown_certificate_gets_nothing(
     assert "tls.backend_ca_file" in (await router.state(backend, "warnings"))[0]
 
 
+@pytest.mark.parametrize("formatter", [logs._Readable, logs._JsonLines], ids=["text", "json"])
 async def test_nothing_that_a_client_sent_reaches_logs_metrics_or_state(
-    start_backend, start_router, caplog
+    start_backend, start_router, caplog, formatter
 ):
     caplog.set_level(logging.DEBUG)
+    caplog.handler.setFormatter(formatter())
     a, b = await start_backend(), await start_backend()
     tenants = {"red": {"api_key": "SECRET-key"}, "blue": TENANTS["blue"]}
     router = await start_router(a, b, tenants=tenants, backend_api_key="SECRET-2", mode="always")
@@ -184,7 +187,7 @@ async def test_nothing_that_a_client_sent_reaches_logs_metrics_or_state(
         "image_url": {"url": f"{a.url}/a.png?sig=SECRET"},
         "uuid": "SECRET",
     }
-    headers = {**bearer("SECRET-key"), "X-Request-Id": "SECRET"}
+    headers = {**bearer("SECRET-key"), "X-Request-Id": "shown-by-design", "X-Session-ID": "SECRET"}
     bodies = [chat(content, cache_salt="SECRET") for content in ("SECRET " * 40, [image])]
     echo = {"error": {"message": "SECRET"}}
     faults = [answer(400, echo), answer(500, echo), answer(200, b"SECRET"), reset]
@@ -208,5 +211,5 @@ async def test_nothing_that_a_client_sent_reaches_logs_metrics_or_state(
 
     pages = [(await router.admin(path)).body.decode() for path in ("/metrics", "/state", "/")]
     pages.append((await router.admin(f"/explain{CHAT}", bodies[0], headers)).body.decode())
-    assert "fails to render" in caplog.text
+    assert all(sign in caplog.text for sign in ("fails to render", "shown-by-design", "outcome"))
     assert not [text for text in (caplog.text, *pages) if "SECRET" in text]

@@ -121,6 +121,7 @@ class Stats:
             rest.actual_tokens += gone.actual_tokens
             rest.checked.update(gone.checked)
             rest.matched.update(gone.matched)
+            rest.mismatches.update(gone.mismatches)
 
     def note_render(self, has_media: bool, seconds: float) -> None:
         (self.media_render_s if has_media else self.text_render_s).observe(seconds)

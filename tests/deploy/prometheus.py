@@ -11,7 +11,7 @@ from yarl import URL
 from router.demo.children import free_ports
 from tests.deploy.tools import program
 
-SCRAPE_S = 0.25
+SCRAPE_S = 1  # also the time limit of a scrape
 PATIENCE_S = 30
 
 
@@ -32,9 +32,8 @@ class Prometheus:
 
     async def since(self, start, query):
         """Every value of every series."""
-        found = await self.get(
-            "query_range", query=query, start=start, end=time.time(), step=SCRAPE_S
-        )
+        span = {"start": start, "end": time.time(), "step": SCRAPE_S / 2}
+        found = await self.get("query_range", query=query, **span)
         return [float(value) for series in found["result"] for _, value in series["values"]]
 
     async def until(self, query):
@@ -45,7 +44,7 @@ class Prometheus:
                     with contextlib.suppress(aiohttp.ClientError):  # it is starting
                         if await self.now(query):
                             return
-                    await asyncio.sleep(SCRAPE_S / 2)
+                    await asyncio.sleep(SCRAPE_S / 5)
         raise AssertionError(f"{query} has no result")
 
     async def scraped(self):
@@ -56,13 +55,13 @@ class Prometheus:
 @contextlib.asynccontextmanager
 async def running_prometheus(folder, jobs, rules):
     """`jobs` gives each job's servers, by URL."""
-    interval = f"{SCRAPE_S * 1000:.0f}ms"
+    interval = f"{SCRAPE_S}s"
     scrapes = [
         {"job_name": job, "static_configs": [{"targets": [URL(url).authority for url in urls]}]}
         for job, urls in jobs.items()
     ]
     config = {
-        "global": {"scrape_interval": interval, "evaluation_interval": "500ms"},
+        "global": {"scrape_interval": interval, "evaluation_interval": interval},
         "scrape_configs": scrapes,
         "rule_files": [str(rules)],
     }
@@ -71,6 +70,7 @@ async def running_prometheus(folder, jobs, rules):
     process = await asyncio.create_subprocess_exec(
         program("prometheus"),
         *("--config.file=prometheus.yaml", f"--web.listen-address={address}", "--log.level=warn"),
+        "--storage.tsdb.path=data",  # Debian's build defaults to the system's own store
         f"--scrape.discovery-reload-interval={interval}",
         cwd=folder,
     )

@@ -1,5 +1,6 @@
 """The alert rules under `promtool test rules`: a healthy fleet, and one fault at a time."""
 
+import json
 import re
 import subprocess
 from pathlib import Path
@@ -133,7 +134,7 @@ def promtool(folder, inputs, firing):
         ever = f'count_over_time(ALERTS{{alertstate="firing"}}[{end}])'
         case["promql_expr_test"] = [{"expr": ever, "eval_time": end, "exp_samples": []}]
     file = folder / "test.yaml"
-    file.write_text(yaml.safe_dump({"rule_files": [str(RULES_FILE)], "tests": [case]}))
+    file.write_text(json.dumps({"rule_files": [str(RULES_FILE)], "tests": [case]}))
     done = subprocess.run([program("promtool"), "test", "rules", file], capture_output=True)
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
 

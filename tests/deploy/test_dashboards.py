@@ -1,5 +1,6 @@
 """The dashboards' queries, on a real Prometheus that scrapes two routers and their engines."""
 
+import functools
 import json
 import math
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from router.fleet.backend import Intervals
 from tests.deploy.prometheus import running_prometheus
 from tests.support.images import image_file, image_part
 from tests.support.prompts import chat, text_part, words
@@ -82,42 +84,40 @@ async def overload(router, prometheus):
     requests = []
     while not await router.metric("queued_requests"):
         assert len(requests) < 100
-        body = chat(words(3000, f"big{len(requests)}"), max_tokens=4000, stream=True)
-        requests += in_background([router.post(body)])
+        prompts = [words(3000, f"big{len(requests) + number}") for number in range(4)]
+        bodies = [chat(prompt, max_tokens=4000, stream=True) for prompt in prompts]
+        requests += in_background(map(router.post, bodies))
         await prometheus.scraped()
     await prometheus.scraped()
-    await abandon(requests[:-1])
+    await abandon(requests[:-4])
     await eventually(lambda: router.metric("queue_wait_seconds_count"))
     await abandon(requests)
 
 
 async def break_things(router, mocks):
     """Mocks, since the local engine never fails and never loses an event."""
-    a, b = mocks
-    a.script("generate", answer(503))
-    b.script("render", answer(500), answer(500))
-    a.script("render", answer(500), answer(500))
-    await router.post(b"{")
-    for _ in mocks:
-        await router.post(chat())
-    prompt = chat(words(400, "lost"))
     for mock in mocks:
-        mock.store(prompt, announce=False)
-        mock.publisher.sequence += 1
-    await eventually(lambda: post_and_count(router, "adoptions_total"))
-    await a.stop()
-    await a.start()
-    await eventually(lambda: router.metric("event_restarts_total"))
-
-
-async def post_and_count(router, metric):
+        mock.store(chat(words(400, "unannounced")), announce=False)
+    await router.post(chat(words(400, "unannounced")))
+    for mock in mocks:
+        mock.reports_cached_tokens = False  # so that only adoption can teach the lost prefix
+        mock.store(chat(words(400, "lost")), announce=False)
+        mock.publisher.publish(drop=True)
     await router.post(chat(words(600, "lost")))
-    return await router.metric(metric)
+    await eventually(lambda: router.metric("adoptions_total"))
+    await router.post(b"{")
+    for mock in mocks:
+        mock.script("generate", answer(503))
+        mock.always["render"] = answer(500)
+    await router.post(chat())
+    await mocks[0].restart()
+    await eventually(lambda: router.metric("event_restarts_total"))
 
 
 async def test_every_query_gives_figures(
     start_engine, start_backend, start_router, start_prometheus, tmp_path
 ):
+    start_router = functools.partial(start_router, intervals=Intervals(probe_s=0.5))
     engines = [await start_engine(speed=1, num_gpu_blocks=1000) for _ in range(2)]
     listing = tmp_path / "backends.yaml"
     listing.write_text(json.dumps([engine.url for engine in engines]))

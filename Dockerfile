@@ -1,10 +1,10 @@
-FROM python:3.12-slim AS build
+FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY router router
 RUN python -m venv /opt/warmroute && /opt/warmroute/bin/pip install --no-cache-dir '.[k8s,otel]'
 
-FROM python:3.12-slim
+FROM python:3.11-slim
 COPY --from=build /opt/warmroute /opt/warmroute
 ENV PATH=/opt/warmroute/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1
 # A number, so that Kubernetes can tell that it is not root.

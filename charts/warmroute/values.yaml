@@ -23,7 +23,7 @@ router:
     minReplicas: 2
     maxReplicas: 8
     cpuPercent: 60
-  # How many pods a node drain may evict at once.
+  # The disruption budget: how many pods may be evicted at once.
   maxUnavailable: 1
   # A router uses one core. Bodies may take 1 GiB, and frontend decoding 2 GiB more.
   resources:
@@ -86,7 +86,7 @@ vllm:
   volumeMounts: []
   # Tells the router which images an engine has encoded. vLLM 0.32 lacks the flag.
   encoderEvents: true
-  # An existing claim for weights and compiled kernels. Without it, each new pod downloads them.
+  # An existing ReadWriteMany claim for weights. Without it, each new pod downloads them.
   cacheClaim: ""
   # An existing ReadWriteMany claim, through which encoders hand their embeddings on.
   embeddingsClaim: ""

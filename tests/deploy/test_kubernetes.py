@@ -12,7 +12,7 @@ from tests.deploy.chart import EXAMPLES, GPU, render
 from tests.deploy.cluster import ApiServerError, Cluster
 from tests.deploy.router_pod import free_ports, start_router_pod
 from tests.support.prompts import chat
-from tests.support.replies import stream
+from tests.support.replies import answer, stream
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.timeout(240)
@@ -212,21 +212,32 @@ async def test_roles_come_from_the_pods_labels(cluster, namespace, deploy, start
     foreign = render("e-p-d", release="other").pod("engine-decode")
     cluster.start_pod(namespace, foreign, await start_backend())
 
-    async def roles():
-        state = (await router.admin("/state")).json
-        found = {row["url"]: row["role"] for row in state["backends"] if row["healthy"]}
-        return found | {row["url"]: "render" for row in state["renderers"] if row["healthy"]}
+    async def renderers():
+        rows = (await router.admin("/state")).json["renderers"]
+        return [row["url"] for row in rows if row["healthy"]]
 
-    expected = {encoder.url: "encode", prefiller.url: "prefill", decoder.url: "decode"}
-    await eventually(roles, expected | {renderer.url: "render"})
+    async def is_served_whole_by_the_prefiller():
+        reply = await router.post(chat(f"{prefiller.count()} is the question"))
+        return reply.backend == prefiller.url and "kv_transfer_params" not in last(prefiller)
+
+    def last(backend):
+        return backend.seen()[-1].json
+
+    await has_backends(router, encoder, prefiller, decoder)
+    await eventually(renderers, [renderer.url])
     await router.explain(chat())
     assert renderer.count("render") == 1
-    await router.post(chat())
-    assert prefiller.seen("generate")[0].json["kv_transfer_params"]["do_remote_decode"]
+    ticket = {"do_remote_prefill": True, "remote_engine_id": "p"}
+    prefiller.script("generate", answer(200, {"kv_transfer_params": ticket}))
+    assert (await router.post(chat("a text"))).backend == decoder.url
+    assert last(prefiller)["kv_transfer_params"]["do_remote_decode"]
+    assert last(decoder)["kv_transfer_params"] == ticket
 
     pods[1].label({"warmroute/role": "combined"})
     pods[3].label({"warmroute/fleet": None})
-    await eventually(roles, expected | {prefiller.url: "combined"})
+    await eventually(is_served_whole_by_the_prefiller)
+    await eventually(renderers, [])
+    assert encoder.count() == 0
 
 
 async def test_a_lost_watch_keeps_the_fleet_and_misses_no_change(

@@ -16,7 +16,7 @@ router:
 engines:
   main:
     replicas: 2
-    # `warmroute doctor` prints the least that a model needs.
+    # `warmroute doctor --model MODEL` prints the least that a model needs.
     maxNumBatchedTokens: 8192
     resources:
       requests: {cpu: 8, memory: 48Gi}

@@ -6,6 +6,7 @@ import random
 import signal
 import socket
 import subprocess
+import threading
 import time
 import urllib.error
 import urllib.request
@@ -72,6 +73,13 @@ def fetch(url: str, body: object = None, api_key: str | None = None) -> Reply:
         return Reply(response.status, lowered, response.read())
 
 
+def _unwind_on_sigterm() -> None:
+    """A run that a time limit ends would otherwise leave its servers behind."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
 class Server:
     """Runs in a process group of its own, so that `kill` reaches its children and nothing else."""
 
@@ -89,6 +97,7 @@ class Server:
 
     def start(self) -> None:
         """Launch without waiting. After `kill`, this starts it again on the same ports."""
+        _unwind_on_sigterm()
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 self._command,

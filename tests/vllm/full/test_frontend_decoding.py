@@ -99,8 +99,7 @@ def test_pixels_move_once(router, engine, host, pixels, prompts):
     reordered = score(router, question(urls[::-1], prompts.words(40))).exact()
 
     assert [host.fetches[url] for url in urls] == [1] * 4
-    assert served.forms() == [[pixels] * 4, ["uuid"] * 4, ["uuid"] * 4]
-    assert rendered.forms() == [[pixels] * 4, ["uuid"] * 4]
+    assert served.forms() == rendered.forms() == [[pixels] * 4, ["uuid"] * 4, ["uuid"] * 4]
     assert (cold.cached, repeat.cached) == (0, whole_blocks(cold.prompt_tokens))
     assert repeat.agrees_with(cold)
     assert not reordered.agrees_with(cold)

@@ -150,7 +150,7 @@ class RouterMetrics(Collector):
         )
         yield _histograms(
             "router_delay_seconds",
-            "From a request's last byte to its choice, render included.",
+            "From a request's last byte until it is ready to be routed, with render.",
             (),
             {(): stats.delay_s},
         )

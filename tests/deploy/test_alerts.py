@@ -118,9 +118,9 @@ def expectation(name, labels):
     return {"exp_labels": labels | rule["labels"], "exp_annotations": annotations}
 
 
-def promtool(folder, inputs, firing):
+def promtool(folder, inputs, firing, minutes=MINUTES):
     """Requires exactly these alerts at the end, and if there are none, none at any time."""
-    end = f"{MINUTES}m"
+    end = f"{minutes}m"
     case = {"interval": "1m", "input_series": list(inputs)}
     case["alert_rule_test"] = [
         {
@@ -143,8 +143,10 @@ def promtool(folder, inputs, firing):
 def test_a_lasting_fault_fires_its_alert_alone_and_a_brief_one_none(
     tmp_path, changes, alert, labels
 ):
-    promtool(tmp_path, series(changes), [(alert, FLEET | labels)])
-    promtool(tmp_path, series(changes, lasting=2), [])
+    wait = RULES[alert]["for"]
+    minutes = 30 + int(wait[:-1]) * {"m": 1, "h": 60}[wait[-1]]
+    promtool(tmp_path, series(changes), [(alert, FLEET | labels)], minutes)
+    promtool(tmp_path, series(changes, lasting=2), [], 30)
 
 
 @pytest.mark.parametrize("changes", HARMLESS.values(), ids=HARMLESS)

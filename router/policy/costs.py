@@ -20,7 +20,7 @@ from operator import attrgetter
 from router.cache.index import Hit
 from router.policy.habits import Habits
 from router.policy.quote import Choice, Quote, Terms, encode_work
-from router.policy.rent import Rents
+from router.policy.rent import Rents, common_tokens
 from router.policy.speeds import PREFILL_TOKEN_S, STEP_CONTEXT_TOKEN_S, prefill_work
 from router.policy.target import Target
 from router.protocol.layout import Prompt
@@ -78,6 +78,7 @@ class Pricer:
         balance /= mean_intake * mean_intake * (1 + BALANCE_FADE * habits.crowd)
         if has_media and _has_encoder_hit(targets, prompt, best_tokens, new_work):
             balance = 0.0
+        common = common_tokens(targets, hits, best_tokens, mean_intake)
         most_intake = MAX_INTAKE_SHARE * mean_intake
         token_read_s = STEP_CONTEXT_TOKEN_S * fleet.decode
         per_context_s = (STEPS_TO_FIRST_TOKEN + OWN_REPLY_WEIGHT * output_tokens) * token_read_s
@@ -86,7 +87,7 @@ class Pricer:
         # The cheapest of the targets with the longest hit, and the cheapest of their rivals.
         leaders: list[Quote | None] = [None, None]
         lowest = [math.inf, math.inf]
-        crowd, last_hit, encode = 0, None, 0.0
+        crowd, last_hit, encode, all_decode_s = 0, None, 0.0, 0.0
         # This runs for every target of every request, so it leaves each as early as it can.
         for target, hit in zip(targets, hits, strict=True):
             if hit != last_hit:
@@ -107,6 +108,12 @@ class Pricer:
             context = target.context_tokens + target.unbooked_tokens
             decode_s = (per_context_s * context + per_running_s * running) * speed.decode
             cost = own_s * weight + eviction_s + balance_s + decode_s
+            all_decode_s += decode_s
+            lent_s = 0.0
+            if hit.tokens < common:
+                copy_pace = fleet.prefill * speed.prefill * weight + eviction_pace
+                lent_s = prefill_work(hit.tokens, common) * copy_pace
+                cost -= lent_s
             crowd += target.starting if target.starting < MAX_CROWD else MAX_CROWD
             if cost >= lowest[is_rival] and terms is None:
                 continue
@@ -130,13 +137,14 @@ class Pricer:
                     "others": own_s * (weight - 1) + mates_s,
                     "eviction": eviction_s,
                     "balance": balance_s,
-                    "rent": 0.0,
+                    "rent": 0.0 - lent_s,
                 }
         holder, rival = leaders
         assert holder is not None
         choice = Choice(holder, prompt, best_tokens, crowd)
         if rival is not None:
-            self.rents.weigh_copy(choice, rival, eviction_pace, terms)
+            start, mean_decode_s = max(rival.hit.tokens, common), all_decode_s / len(targets)
+            self.rents.weigh_copy(choice, rival, start, mean_decode_s, eviction_pace, terms)
         return choice
 
     def _waits(

@@ -138,6 +138,24 @@ def test_a_prefix_is_copied_once_small_losses_add_up_to_its_price():
     assert chosen[-5:] == [b] * 5
 
 
+def test_a_prefix_pays_no_rent_while_its_holder_has_the_usual_load():
+    fleet, hot = Fleet(8), text(1600)
+    holder, *others = fleet.targets
+    for target in (holder, *others):
+        fleet.serve(text(100_000), on=target)
+    fleet.hold(holder, hot)
+    for number in range(100):
+        # One of the others is idle each time, and another has two requests.
+        loaded = [holder, *others]
+        loaded[1 + number % 7] = others[(number + 1) % 7]
+        running = [fleet.send(Prompt.unknown(20_000), on=target) for target in loaded]
+        for booking in running:
+            booking.first_token(fleet.now)
+        assert fleet.serve(hot + text(10)) is holder
+        for booking in running:
+            booking.close(False, None, fleet.now)
+
+
 def test_a_new_prefix_does_not_inherit_the_rent_of_one_that_was_evicted():
     fleet = Fleet(2)
     a, _ = fleet.targets

@@ -131,6 +131,23 @@ def test_a_new_backend_does_not_take_all_of_a_quiet_fleets_traffic():
     assert 10 < [fleet.serve(text(1000)) for _ in range(40)].count(new) <= 15
 
 
+def test_a_new_backend_is_filled_though_it_alone_lacks_a_long_system_prompt():
+    fleet, system = Fleet(8), text(8000)
+    projects = [system + text(500) for _ in range(8)]
+    for target, project in zip(fleet.targets, projects, strict=True):
+        fleet.serve(project, on=target)
+    new, running, chosen = fleet.add(), [], []
+    for number in range(400):
+        booking = fleet.send(projects[number % 8] + text(300))
+        fleet.now += 0.3 if booking.forecast.hit.tokens < len(system) else 0.02
+        booking.first_token(fleet.now)
+        running.append(booking)
+        chosen.append(booking.target)
+        if len(running) > 24:
+            running.pop(0).close(True, None, fleet.now)
+    assert 10 <= chosen[-180:].count(new) <= 1.5 * 20
+
+
 def test_round_robin_ignores_cache_and_load():
     fleet, same = Fleet(3, policy="round-robin"), text(1000)
     fleet.report(fleet.targets[0], running=50, waiting=50)

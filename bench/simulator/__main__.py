@@ -41,6 +41,7 @@ MIN_TRACE_REQUESTS = 20
     multiple=True,
     help="By default, all of them.",
 )
+@click.option("--exhaustive", is_flag=True, help="Also repeat the baselines that are far behind.")
 @click.option("--capacity", is_flag=True, help="Find the highest rates within the SLO instead.")
 @click.option(
     "--results",
@@ -55,6 +56,7 @@ def main(
     high_rate: float | None,
     seeds: int,
     baselines: tuple[str, ...],
+    exhaustive: bool,
     capacity: bool,
     results: Path | None,
     plot: Path | None,
@@ -62,16 +64,16 @@ def main(
     """Compares warmroute's policy with other routers' on a simulated fleet of H100s."""
     traces = {path.stem: _read(path, high_rate) for path in paths}
     names = [*(workloads or (() if traces else NAMES)), *traces]
-    routers = [OURS, *baselines] if baselines else list(ROUTERS)
-    grid = Grid(traces, results, _show_progress)
+    routers = [OURS, *dict.fromkeys(baselines)] if baselines else list(ROUTERS)
+    grid = Grid(traces, results, _show_progress, exhaustive)
     fleets = [rows_of(name, size, high_rate) for name in names for size in sizes]
     if capacity:
-        capacities = grid.capacities([rows["high"] for rows in fleets], range(seeds), routers)
+        capacities = grid.capacities([rows["high"] for rows in fleets], seeds, routers)
         click.echo(f"Simulated.\n\n{report.capacity_table(capacities)}")
         return
-    means = grid.means([row for rows in fleets for row in rows.values()], range(seeds), routers)
+    runs = grid.figures([row for rows in fleets for row in rows.values()], seeds, routers)
     compared = [
-        report.Comparison(row, load, means[row]) for rows in fleets for load, row in rows.items()
+        report.Comparison(row, load, runs[row]) for rows in fleets for load, row in rows.items()
     ]
     click.echo(f"Simulated.\n\n{report.summary_table(compared)}\n\n{report.rows_table(compared)}")
     if plot:

@@ -3,14 +3,13 @@
 import gc
 import itertools
 import math
-import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from bench.simulator.runs import Figures, simulate
+from bench.simulator.runs import OURS, SHIPPING, Figures, simulate
 from bench.simulator.traffic import SessionTraffic, TraceTraffic, Traffic
 from router.loadtest.files import Trace
 from router.loadtest.workloads import Synthetic
@@ -35,6 +34,10 @@ SLO_SHARE = 0.9
 # The shares of the high rate that bracket a capacity, which bisection then finds to within 4%.
 _LADDER = (0.05, 0.1, 0.2, 0.3, *LOADS.values(), 1.35, 1.8, 2.4, 3.2, 6, 12)
 _PRECISION = 1.04
+# Of the best shipping peer's figure.
+FAR_BEHIND = 1.15
+
+T = TypeVar("T")
 
 
 class Row(NamedTuple):
@@ -59,8 +62,13 @@ def rows_of(workload: str, backends: int, high_rate: float | None = None) -> dic
 
 class Grid:
     def __init__(
-        self, traces: Mapping[str, Trace], path: Path | None, after_run: Callable[[Result], None]
+        self,
+        traces: Mapping[str, Trace],
+        path: Path | None,
+        after_run: Callable[[Result], None],
+        exhaustive: bool = False,
     ) -> None:
+        self._exhaustive = exhaustive
         self._traces = traces
         self._path = path
         self._after_run = after_run
@@ -88,30 +96,37 @@ class Grid:
             self._after_run(result)
         return self._figures[row, seed, router]
 
-    def means(
-        self, rows: Sequence[Row], seeds: Iterable[int], routers: Sequence[str]
-    ) -> dict[Row, dict[str, Figures]]:
-        runs: dict[Row, dict[str, list[Figures]]] = {row: {} for row in rows}
-        for seed in seeds:
-            for row in rows:
-                for router in routers:
-                    runs[row].setdefault(router, []).append(self.run(row, seed, router))
-        return {
-            row: {router: Figures(*_column_means(some)) for router, some in by_router.items()}
-            for row, by_router in runs.items()
-        }
+    def figures(
+        self, rows: Sequence[Row], seeds: int, routers: Sequence[str]
+    ) -> dict[Row, dict[str, list[Figures]]]:
+        """By row and router, a run for each seed."""
+        return self._race(rows, seeds, routers, self.run, lambda one: one.mean_ttft_s)
 
     def capacities(
-        self, highs: Sequence[Row], seeds: Iterable[int], routers: Sequence[str]
-    ) -> dict[Row, dict[str, float]]:
-        """The highest rate that keeps the SLO: the mean of each seed's."""
-        rates: dict[Row, dict[str, list[float]]] = {high: {} for high in highs}
-        for seed, high, router in itertools.product(seeds, highs, routers):
-            rates[high].setdefault(router, []).append(self._capacity(high, seed, router))
-        return {
-            high: {router: statistics.fmean(some) for router, some in by_router.items()}
-            for high, by_router in rates.items()
-        }
+        self, highs: Sequence[Row], seeds: int, routers: Sequence[str]
+    ) -> dict[Row, dict[str, list[float]]]:
+        """By fleet and router, each seed's highest rate that keeps the SLO."""
+        return self._race(
+            highs, seeds, routers, self._capacity, lambda rate: 1 / rate if rate else math.inf
+        )
+
+    def _race(
+        self,
+        rows: Sequence[Row],
+        seeds: int,
+        routers: Sequence[str],
+        measure: Callable[[Row, int, str], T],
+        cost: Callable[[T], float],
+    ) -> dict[Row, dict[str, list[T]]]:
+        """Unless `exhaustive`, a baseline that is far behind at the first seed runs no other."""
+        results = {row: {one: [measure(row, 0, one)] for one in routers} for row in rows}
+        for seed, row in itertools.product(range(1, seeds), rows):
+            firsts = {router: cost(some[0]) for router, some in results[row].items()}
+            best = min((firsts[one] for one in routers if one in SHIPPING), default=math.inf)
+            for router in routers:
+                if self._exhaustive or router == OURS or firsts[router] <= FAR_BEHIND * best:
+                    results[row][router].append(measure(row, seed, router))
+        return results
 
     def _capacity(self, high: Row, seed: int, router: str) -> float:
         """0 if no rate keeps the SLO. It starts from the grid's own rates, which may be known."""
@@ -148,7 +163,3 @@ class Grid:
                 )
             self._traffic = (name, backends, seed), traffic
         return self._traffic[1]
-
-
-def _column_means(runs: list[Figures]) -> Iterator[float]:
-    return map(statistics.fmean, zip(*map(msgspec.structs.astuple, runs), strict=True))

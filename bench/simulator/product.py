@@ -7,7 +7,7 @@ from random import Random
 from bench.simulator.engine import Call, Change, Stored
 from bench.simulator.fleet import Gauges, Router
 from bench.simulator.jobs import Job
-from bench.simulator.peers import KvAware, LMetric
+from bench.simulator.peers import LMetric
 from router.cache.forecast import Forecast
 from router.cache.index import CacheIndex
 from router.engine.scheduler import Limits
@@ -64,8 +64,8 @@ class Indexed(Router):
         return event
 
 
-class IndexedKvAware(Indexed, KvAware):
-    """`kv_aware` on warmroute's index, which sees images and prompts still on their way."""
+class IndexedLMetric(Indexed, LMetric):
+    """LMetric's rule on warmroute's index, which sees images and prompts still on their way."""
 
     def route(self, call: Call, now: float) -> int:
         prompt = self.prompt(call.job)
@@ -84,10 +84,6 @@ class IndexedKvAware(Indexed, KvAware):
         super().finish(call, now)
         call.note.close(True, now)
         call.note = None
-
-
-class IndexedLMetric(IndexedKvAware, LMetric):
-    """The same, with LMetric's guard."""
 
 
 class Warmroute(Indexed):

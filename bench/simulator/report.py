@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from bench.simulator.grid import LOADS, Row
 from bench.simulator.runs import OURS, SHIPPING, Figures
 
@@ -13,21 +15,26 @@ MEAN_LIMIT, TAIL_LIMIT = 1.03, 1.05
 
 
 class Comparison(NamedTuple):
-    """A row's figures, by router."""
+    """A row's runs, by router and seed."""
 
     row: Row
     load: str
-    figures: Mapping[str, Figures]
+    runs: Mapping[str, Sequence[Figures]]
 
     @property
     def best(self) -> str:
-        """The baseline with the lowest mean TTFT."""
-        baselines = [router for router in self.figures if router != OURS]
-        return min(baselines, key=lambda router: self.figures[router].mean_ttft_s)
+        """Of the baselines that ran every seed, the one with the lowest mean TTFT."""
+        seeds = len(self.runs[OURS])
+        baselines = [one for one, runs in self.runs.items() if one != OURS and len(runs) == seeds]
+        return min(baselines, key=lambda router: self.mean(router).mean_ttft_s)
+
+    def mean(self, router: str, seeds: int | None = None) -> Figures:
+        columns = zip(*map(msgspec.structs.astuple, self.runs[router][:seeds]), strict=True)
+        return Figures(*map(statistics.fmean, columns))
 
     def ratios(self, baseline: str) -> tuple[float, float, float]:
-        """Ours over its: mean TTFT, p99 TTFT and inter-token time."""
-        ours, theirs = self.figures[OURS], self.figures[baseline]
+        """Ours over its, on the seeds that it ran: mean TTFT, p99 TTFT and inter-token time."""
+        ours, theirs = self.mean(OURS, len(self.runs[baseline])), self.mean(baseline)
         return (
             ours.mean_ttft_s / theirs.mean_ttft_s,
             ours.p99_ttft_s / theirs.p99_ttft_s,
@@ -39,7 +46,7 @@ def rows_table(comparisons: Sequence[Comparison]) -> str:
     """A ratio over its limit is in bold."""
     lines = []
     for one in comparisons:
-        ours, best = one.figures[OURS], one.figures[one.best]
+        ours, best = one.mean(OURS), one.mean(one.best)
         limits = MEAN_LIMIT, TAIL_LIMIT, TAIL_LIMIT
         ratios = [
             f"**{ratio:.3f}**" if ratio > limit else f"{ratio:.2f}"
@@ -63,7 +70,7 @@ def rows_table(comparisons: Sequence[Comparison]) -> str:
 def summary_table(comparisons: Sequence[Comparison]) -> str:
     """Geometric means of our ratios to each baseline, and to each row's best."""
     lines = []
-    for baseline in [None, *(router for router in comparisons[0].figures if router != OURS)]:
+    for baseline in [None, *(router for router in comparisons[0].runs if router != OURS)]:
         ratios = {
             load: [one.ratios(baseline or one.best) for one in comparisons if one.load == load]
             for load in LOADS
@@ -78,18 +85,18 @@ def summary_table(comparisons: Sequence[Comparison]) -> str:
     return _table([*head, "p99 TTFT, high", "Inter-token, high"], lines)
 
 
-def capacity_table(capacities: Mapping[Row, Mapping[str, float]]) -> str:
-    """Requests a second for each backend, and ours over the highest of any shipping peer."""
-    columns = capacities.values()
-    lines = [
-        [router, *(f"{rates[router]:.3g}" for rates in columns)] for router in next(iter(columns))
-    ]
-    gains = []
-    for rates in columns:
-        best = max(rates.get(peer, 0) for peer in SHIPPING)
-        gains.append(f"{rates[OURS] / best:.2f}x" if best else "-")
+def capacity_table(capacities: Mapping[Row, Mapping[str, Sequence[float]]]) -> str:
+    """Requests a second for each backend. In brackets if only the first seed ran."""
+    columns = []
+    for rates in capacities.values():
+        means = {router: statistics.fmean(some) for router, some in rates.items()}
+        complete = [router for router in rates if len(rates[router]) == len(rates[OURS])]
+        best = max((means[router] for router in complete if router in SHIPPING), default=0)
+        cells = [f"{means[one]:.3g}" if one in complete else f"({means[one]:.3g})" for one in rates]
+        columns.append([*cells, f"{means[OURS] / best:.2f}x" if best else "-"])
+    names = [*next(iter(capacities.values())), "warmroute over the best shipping peer"]
     head = ["Router", *(f"{row.workload}, {row.backends} backends" for row in capacities)]
-    return _table(head, [*lines, ["warmroute over the best shipping peer", *gains]])
+    return _table(head, zip(names, *columns, strict=True))
 
 
 def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -109,15 +116,15 @@ def plot(comparisons: Sequence[Comparison], path: Path) -> None:
     for number, ((workload, backends), points) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(rows, columns, number)
         rates = [one.row.rate for one in points]
-        for router in points[0].figures:
-            times_ms = [1000 * one.figures[router].mean_ttft_s for one in points]
+        for router in points[0].runs:
+            times_ms = [1000 * one.mean(router).mean_ttft_s for one in points]
             if router == OURS:
                 axes.plot(rates, times_ms, "ko-", label=router, linewidth=2, zorder=3)
             else:
                 axes.plot(rates, times_ms, ".-", label=router, linewidth=1)
         # Overloaded routers leave the panel, so that the others can be told apart.
-        top_s = 2.5 * points[-1].figures[points[-1].best].mean_ttft_s
+        top_s = 2.5 * points[-1].mean(points[-1].best).mean_ttft_s
         axes.set(title=f"{workload}, {backends} backends", ylim=(0, 1000 * top_s))
     figure.suptitle("Simulated mean TTFT in ms, by requests a second for each backend")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
     figure.savefig(path, dpi=90)

@@ -25,7 +25,6 @@ ROUTERS: dict[str, type[Router]] = {
     "cache_aware": peers.CacheAware,
     "SMG": peers.Smg,
     "LMetric + index": product.IndexedLMetric,
-    "kv_aware + index": product.IndexedKvAware,
 }
 # Nobody ships another router's rule on warmroute's index.
 SHIPPING = [name for name, kind in ROUTERS.items() if not issubclass(kind, product.Indexed)]

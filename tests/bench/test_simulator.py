@@ -6,13 +6,14 @@ from random import Random
 import pytest
 from click.testing import CliRunner
 
-from bench.simulator import peers
+from bench.simulator import peers, report
 from bench.simulator.__main__ import main
 from bench.simulator.engine import Call, Stored
 from bench.simulator.fleet import DISPATCH_DELAY_S, Fleet, Gauges
+from bench.simulator.grid import Grid, Row
 from bench.simulator.jobs import JobMaker
 from bench.simulator.product import Warmroute
-from bench.simulator.runs import OURS, ROUTERS, simulate
+from bench.simulator.runs import OURS, ROUTERS, Figures, simulate
 from bench.simulator.traffic import BLOCK_TOKENS, SessionTraffic
 from router.engine import timing
 from router.engine.prompt import Prompt
@@ -135,7 +136,7 @@ def test_the_guard_turns_away_the_second_in_a_row_of_a_class_that_outgrows_its_h
 def test_only_the_baselines_that_see_images_find_them_again():
     traffic = SessionTraffic(Synthetic("images", 12), 40, 60)
     hit_rates = {router: simulate(router, traffic, 8, 4, 0).hit_rate for router in ROUTERS}
-    for router in (OURS, "llm-d", "llm-d token load", "kv_aware + index"):
+    for router in (OURS, "llm-d", "llm-d token load", "LMetric + index"):
         assert hit_rates[router] > 0.9
     for router in ("round-robin", "LMetric", "kv_aware"):
         assert hit_rates[router] < 0.7
@@ -197,7 +198,7 @@ def trace(tmp_path):
 
 def test_the_command_compares_routers_on_a_trace_and_does_not_repeat_a_run(trace, tmp_path):
     arguments = ["--trace", trace, "--backends", "2", "--seeds", "2", "--high-rate", "5"]
-    arguments += ["--results", tmp_path / "runs.jsonl"]
+    arguments += ["--exhaustive", "--results", tmp_path / "runs.jsonl"]
     first = CliRunner().invoke(main, [*arguments, "--plot", tmp_path / "plot.png"])
     again = CliRunner().invoke(main, arguments)
     assert (first.exit_code, again.exit_code) == (0, 0)
@@ -205,6 +206,38 @@ def test_the_command_compares_routers_on_a_trace_and_does_not_repeat_a_run(trace
     assert len(first.stderr.splitlines()) == 3 * 2 * len(ROUTERS)
     assert (again.stdout, again.stderr) == (first.stdout, "")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+class Scripted(Grid):
+    """A router's mean TTFT is 1 over its capacity, and it keeps the SLO up to that rate."""
+
+    def __init__(self, capacities):
+        super().__init__({}, None, print)
+        self._capacities = capacities
+
+    def run(self, row, seed, router):
+        capacity = self._capacities[router][seed]
+        return Figures(1 / capacity, 1, 1, 1, float(row.rate <= capacity))
+
+
+def test_only_the_baselines_near_the_best_are_repeated_and_each_is_compared_on_its_own_seeds():
+    routers = {OURS: [1, 4], "SMG": [10, 1], "Dynamo": [9, 9], "round-robin": [8]}
+    row = Row("chat", 8, 1)
+    compared = report.Comparison(row, "high", Scripted(routers).figures([row], 2, routers)[row])
+    assert [len(runs) for runs in compared.runs.values()] == [2, 2, 2, 1]
+    assert compared.best == "Dynamo"
+    assert compared.ratios("Dynamo")[0] == pytest.approx(9 * (1 + 1 / 4) / 2)
+    assert compared.ratios("round-robin")[0] == pytest.approx(8)
+
+
+def test_capacity_is_found_from_below_and_compared_with_shipping_peers_alone():
+    routers = {OURS: [50], "LMetric + index": [40], "SMG": [10], "llm-d": [1.7], "Dynamo": [0.1]}
+    row = Row("chat", 8, 10)
+    found = Scripted(routers).capacities([row], 1, routers)
+    assert found[row]["Dynamo"] == [0]
+    for router in list(routers)[:-1]:
+        assert routers[router][0] / 1.04 <= found[row][router][0] <= routers[router][0]
+    assert report.capacity_table(found).endswith(f"| {found[row][OURS][0] / 10:.2f}x |")
 
 
 def test_the_command_names_what_is_wrong_with_a_trace(trace):

@@ -242,6 +242,8 @@ def _plan(
     if len({target.name for target in targets}) < len(targets):
         raise click.UsageError("two targets have the same name; name them as NAME=URL")
     source = _workload(workload, working_set, scale, seed)
+    if speed and not isinstance(source, Trace):
+        raise click.UsageError("--speed replays a trace's timestamps: give a trace as --workload")
     default = (Speed(1),) if isinstance(source, Trace) else _DEFAULT_SWEEP
     loads = concurrency or rate or speed or default
     return Plan(targets=targets, workload=source, loads=loads, seed=seed, **settings)

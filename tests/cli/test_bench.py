@@ -91,6 +91,7 @@ async def test_a_step_with_no_success_fails_the_command():
         ("{with_password}", "cannot hold a password"),
         ("{url} --workload agent", "neither a file nor chat, agents"),
         ("{url} --rate 1 --concurrency 1", "only one of"),
+        ("{url} --speed 2", "give a trace"),
         ("{url} --rate 1,nan", "'nan' is not a number above 0"),
         ("{url} --concurrency 1.5", "whole number"),
         ("{url} --concurrency 1e9", "at most 65535"),

@@ -48,7 +48,7 @@ def check_agreement(engine: Engine, served: Mapping[str, Served], renderer: Serv
     hashes = [one.same_hashes for one in comparisons if one.same_hashes is not None]
     refusal = renderer.refusals.get(IMAGE)
     if not all(hashes):
-        problem = f"names images otherwise than {other}, so no image hit is predicted"
+        problem = f"names images otherwise than {other}, whose renders predict no image hit"
         report.fail("media-hashes", url, problem, f"Give both the same {_HASHING}.")
     elif hashes:
         report.ok("media-hashes", url, f"agrees with {other}")

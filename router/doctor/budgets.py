@@ -82,7 +82,8 @@ async def _check_engine(engine: Engine, budget: Budget | None) -> None:
             f"Start it with --max-num-batched-tokens {floor}, and say so in the router's settings.",
         )
     elif floor and (known := actual or stated):
-        fit = f"has steps of {known:,} tokens, which fit the largest {modality} ({floor:,})"
+        has = "has" if actual else "is stated to have"
+        fit = f"{has} steps of {known:,} tokens, which fit the largest {modality} ({floor:,})"
         report.ok("budget", engine.url, fit)
     elif floor:
         report.skip("budget", engine.url, f"has no stated budget; it needs {floor:,} tokens")

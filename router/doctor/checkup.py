@@ -125,7 +125,7 @@ class Checkup:
         self._report.warn(
             "version",
             engine.url,
-            "and its like have no working render server of their version and model",
+            "has no working render server of its version and model",
             f"Start `vllm launch render {model}` on vLLM {version}, and name it with --render.",
         )
 

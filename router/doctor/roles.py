@@ -16,7 +16,11 @@ from router.protocol.apis import CHAT
 from router.protocol.layout import Layout
 from router.protocol.status import EventSource
 
-_NIXL = """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "kv_both"}'"""
+_NIXL = """--kv-transfer-config '{"kv_connector": "NixlConnector", "kv_role": "%s"}'"""
+_PRODUCER = (
+    """--ec-transfer-config '{"ec_connector": "ECExampleConnector", "ec_role": "ec_producer", """
+    """"ec_connector_extra_config": {"shared_storage_path": "FOLDER"}}'"""
+)
 _TRANSFERRED = re.compile(
     rb'^vllm:prompt_tokens_by_source_total\{.*"external_kv_transfer".*\} ([\d.e+]+)$', re.MULTILINE
 )
@@ -49,7 +53,7 @@ async def check_encoder(engine: Engine, sample: Sample, downstream: Layout | Non
     if answer.status != 200:
         report.fail("role", engine.url, f"does not encode an image ({answer.problem})", SEE_ITS_LOG)
     elif not saved or not isinstance(saved, dict):
-        cure = 'Start it with --ec-transfer-config, with "ec_role": "ec_producer".'
+        cure = f"Start it with {_PRODUCER}."
         report.fail("role", engine.url, "has the role encode, but hands no embedding on", cure)
     elif downstream and saved.keys() != {item.identifier for item in downstream.media}:
         report.fail(
@@ -109,7 +113,7 @@ async def _transfer(prefiller: Engine, decoder: Engine, sample: Sample) -> None:
         return
     if not (ticket := answer.at("kv_transfer_params")):
         problem = "has the role prefill, but hands no cache on"
-        report.fail("role", prefiller.url, problem, f"Start it with {_NIXL}.")
+        report.fail("role", prefiller.url, problem, f"Start it with {_NIXL % 'kv_producer'}.")
         return
     report.ok("role", prefiller.url, "prefills and hands the cache on")
     before = await _transferred_tokens(decoder)
@@ -128,7 +132,7 @@ async def _transfer(prefiller: Engine, decoder: Engine, sample: Sample) -> None:
         report.ok("role", decoder.url, f"takes over the cache of {prefiller.url}")
     else:
         problem = f"computes the prompt again, after {prefiller.url} did"
-        report.fail("role", decoder.url, problem, f"Start it with {_NIXL}.")
+        report.fail("role", decoder.url, problem, f"Start it with {_NIXL % 'kv_consumer'}.")
 
 
 async def _has_received(decoder: Engine, before: float) -> bool:

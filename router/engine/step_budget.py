@@ -39,5 +39,5 @@ def choose_step_budget(model: str | None, given: int | None) -> StepBudget:
     else:
         remark = f"{need}, so --max-num-batched-tokens is raised from {tokens} to {floor}."
         tokens = floor
-    image = budget.floors.get("image")
-    return StepBudget(tokens, " ".join([remark, *budget.notes]), True, image and image.tokens)
+    image_tokens = image.tokens if (image := budget.floors.get("image")) else None
+    return StepBudget(tokens, " ".join([remark, *budget.notes]), True, image_tokens)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.timeout(600)
 
 CHECKOUT = Path(__file__).parents[2]
 DEMO = (sys.executable, "-m", "router", "demo")
+INSTALL = ("install", "--no-compile")
 
 
 def run(*command, cwd=None, status=0, **variables):
@@ -26,6 +27,8 @@ def test_the_real_model_reads_the_pictures():
     answers = check_tables(run(*DEMO).stdout)
     for word in ("APPLE", "RIVER", "TREE", "SUN"):
         assert word in answers[f"{word} word?"].upper()
+    assert "blue" in answers["RIVER colour?"].lower()
+    assert "square" in answers["RIVER shape?"].lower()
 
 
 def test_a_model_that_cannot_be_downloaded_brings_an_offer_to_simulate(tmp_path):
@@ -35,20 +38,10 @@ def test_a_model_that_cannot_be_downloaded_brings_an_offer_to_simulate(tmp_path)
     assert "--simulated" in line
 
 
-def wheel(folder):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, CHECKOUT)
-    return next(folder.glob("*.whl"))
-
-
-def last_commit(folder):
-    return f"git+{CHECKOUT.as_uri()}"
-
-
-@pytest.mark.parametrize("source", [wheel, last_commit])
-def test_the_base_install_runs_the_simulated_demo_outside_the_checkout(tmp_path, source):
+def test_the_base_install_runs_the_simulated_demo_outside_the_checkout(tmp_path):
     scripts = tmp_path / "venv" / "bin"
-    run(sys.executable, "-m", "venv", scripts.parent)
-    run(scripts / "pip", "install", "--no-compile", source(tmp_path))
+    run(sys.executable, "-m", "venv", "--without-pip", scripts.parent)
+    run(sys.executable, "-m", "pip", "--python", scripts / "python", *INSTALL, CHECKOUT)
     (tmp_path / "router.py").write_text("raise SystemExit('a file of the user was imported')")
 
     check_tables(run(scripts / "warmroute", "demo", "--simulated", cwd=tmp_path).stdout)

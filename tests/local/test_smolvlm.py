@@ -11,10 +11,12 @@ import pytest
 import transformers
 from PIL import Image
 
-from router.demo.traffic import Question, ask, questions
+from router.budget.lookup import look_up
+from router.demo.traffic import questions
 from router.engine.download import DEFAULT_MODEL, ModelError, model_folder
 from router.engine.server import running_engine
 from router.engine.smolvlm import SmolVlmRunner
+from router.engine.step_budget import StepBudget, choose_step_budget
 from tests.engine.test_recordings import LINES, REQUESTS, leaves, payloads, prompts_of
 
 pytestmark = pytest.mark.timeout(600)
@@ -148,14 +150,6 @@ async def test_answers_and_cache_hits_are_those_of_vllm(runner):
             assert ours == text_and_hit(line["reply"], line["content_type"])
 
 
-async def test_the_demo_questions_get_right_answers(runner):
-    expected = {"RIVER colour?": "blue", "RIVER shape?": "square", "RIVER word?": "river"}
-    async with running_engine(runner) as engine, aiohttp.ClientSession() as http:
-        for label, word in expected.items():
-            question = Question(label, json.dumps(BODIES[label]).encode())
-            assert word in (await ask(http, engine.url, question)).text.lower()
-
-
 def image_part(size=(64, 64), mode="RGB", keep=None):
     png = io.BytesIO()
     Image.effect_noise(size, 50).convert(mode).save(png, "PNG")
@@ -189,3 +183,15 @@ def test_another_kind_of_model_is_refused(tmp_path):
     transformers.LlamaConfig().save_pretrained(tmp_path)
     with pytest.raises(ModelError, match="its type is llama"):
         SmolVlmRunner("other", tmp_path)
+
+
+def test_the_processor_tells_the_largest_image():
+    """17 tiles of 64 embeddings, with their markers."""
+    budget = look_up(DEFAULT_MODEL)
+    assert (budget.prefix_lm, budget.floors["image"].source) == (False, "processor")
+    assert 17 * 64 <= budget.floors["image"].tokens < 17 * 68
+
+
+def test_the_engine_finds_a_downloaded_model_offline(runner):
+    assert choose_step_budget(runner.name, None) == StepBudget(8192)
+    assert "has not been downloaded" in choose_step_budget("no-one/no-model", None).remark

@@ -72,7 +72,7 @@ def _decision_state(story: Story, decision: Decision) -> dict[str, Any]:
     return {
         "request_id": story.id,
         "route": story.route,
-        "age_s": round(time.monotonic() - decision.started_at, 3),
+        "age_s": round(time.monotonic() - decision.ended_at, 3),
         **{name: getattr(decision, name) for name in DECISION_FIELDS},
     }
 

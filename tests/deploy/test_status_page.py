@@ -73,7 +73,7 @@ async def test_figures_follow_the_traffic(start_engine, start_router, open_page)
     await expect(page.locator("#accuracy")).to_contain_text("100.0%1 of 1")
     await expect(page.locator("#chart .actual")).to_have_attribute("d", re.compile(r"^M.*L"))
     decision = [first.backend, "holds the longest prefix", "exact · rendered"]
-    decision += [str(tokens), str(hit), f"{hit} ✓", "ok"]
+    decision += [str(tokens), str(hit), f"✓ {hit}", "ok"]
     await expect(cells(page, "#decisions", "again")).to_contain_text(decision)
     await expect(cells(page, "#backends", first.backend)).to_have_text(
         [first.backend, "up", "live", "0", "0", "0", "0%", str(hit), "1", f"{hit / tokens:.0%}"]
@@ -113,7 +113,7 @@ async def test_a_pasted_request_is_explained(start_backend, start_router, open_p
     b.store(P)
     page = await open_page((await start_router(a, b)).admin_url)
 
-    await expect(await explain(page, P)).to_contain_text("rejects this request, or its API key")
+    await expect(await explain(page, P)).to_contain_text("rejects this request with 401")
     await page.get_by_label("API key").fill("kéy")
     await expect(await explain(page, P)).to_contain_text("only ASCII")
     await page.get_by_label("API key").fill("key")

@@ -1,6 +1,7 @@
 // The box that explains a pasted request.
 
 const LEAST_TERM_S = 0.00005;
+const TERMS_SHOWN = 2;
 const PROMPT_FIELDS = { "/v1/completions": "prompt", "/v1/responses": "input" };
 
 let sample = "";
@@ -20,10 +21,11 @@ const milliseconds = (seconds) =>
 
 function describeTerms(terms) {
   const felt = Object.entries(terms).filter(([, seconds]) => Math.abs(seconds) >= LEAST_TERM_S);
-  return felt
-    .sort((a, b) => b[1] - a[1])
-    .map(([term, seconds]) => `${term}\u00a0${milliseconds(seconds)}`)
-    .join(", ");
+  const texts = felt
+    .sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]))
+    .map(([term, seconds]) => `${term} ${milliseconds(seconds)}`);
+  const [first, rest] = [texts.slice(0, TERMS_SHOWN).join(", "), texts.slice(TERMS_SHOWN).join(", ")];
+  return rest ? element("details", "", element("summary", "", first), rest) : first;
 }
 
 function describeAnswer({ prompt_tokens, chosen, render_failure, backends }) {

@@ -37,7 +37,7 @@ function figure(id, title, value, note) {
 function missCauses(mismatches) {
   const causes = Object.entries(mismatches).filter(([, times]) => times > 0);
   const commonest = causes.sort((a, b) => b[1] - a[1]).slice(0, 3);
-  return commonest.map(([cause, times]) => `${count(times)} ${words(cause)}`).join(", ");
+  return commonest.map(([cause, times]) => `${words(cause)} ×${count(times)}`).join(", ");
 }
 
 function drawFigures(state, { seconds, perSecond, totals }) {
@@ -70,9 +70,11 @@ function drawFigures(state, { seconds, perSecond, totals }) {
       "verified",
       "Replies verified",
       percent(ratio(verified.requests, served.requests)),
-      isGuess ? "no reply gave cached_tokens" : causes ? `differing: ${causes}` : "none differed",
+      isGuess ? "no reply gave cached_tokens" : causes ? `differed: ${causes}` : "none differed",
     ),
   );
+  const isUnderrated = rates.actual > rates.best && totals.mismatches.estimate > 0;
+  byId("aside").textContent = isUnderrated ? "Actual is highest, as estimates count only a prompt's known part." : "";
   byId("legend").replaceChildren(
     ...Object.entries(HITS).map(([hit, title]) => span(`state ${hit}`, span("", `${title} ${percent(rates[hit], 1)}`))),
   );

@@ -79,10 +79,11 @@ function drawRenderers({ renderers }) {
   else byId("renderers").replaceChildren();
 }
 
-function actualHit({ actual_tokens, predicted_tokens }) {
-  if (actual_tokens === null) return NOTHING;
-  const isRight = actual_tokens === predicted_tokens;
-  return span(isRight ? "good" : "warn", `${count(actual_tokens)} ${isRight ? "✓" : "≠"}`);
+function actualHit({ actual_tokens, predicted_tokens, basis }) {
+  const tokens = count(actual_tokens);
+  if (actual_tokens === predicted_tokens) return span("good", `✓ ${tokens}`);
+  // An estimate that differs is no fault.
+  return basis === "exact" && actual_tokens !== null ? span("warn", `≠ ${tokens}`) : tokens;
 }
 
 const OUTCOME_TONES = { ok: "faint", aborted: "warn", client_error: "warn" };
@@ -90,7 +91,7 @@ const DECISION_COLUMNS = [
   { title: "Age", classes: "number", cell: (one) => span("faint", duration(one.age_s)) },
   { title: "Request", cell: (one) => Object.assign(name(one.request_id), { title: `${one.request_id} ${one.route}` }) },
   { title: "Went to", cell: (one) => name(one.backend) },
-  { title: "Why", cell: (one) => one.reason },
+  { title: "Why", classes: "wide", cell: (one) => one.reason },
   {
     title: "Basis",
     help: "How sure the prediction was, and where the layout came from or why the render failed.",

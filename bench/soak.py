@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import math
 import os
 import random
 import resource
@@ -21,6 +22,7 @@ import uvloop
 
 from bench.rig.servers import Program, Warmroute, log_folder, urls
 from bench.soak_engine import stream_for
+from router.cache.forecast import CAUSES
 from tests.support.prompts import API_PATHS, CHAT, COMPLETIONS, body_for, words
 from tests.support.router import JSON
 from tests.vllm.harness.process import fetch, free_port, running, wait_until
@@ -32,7 +34,8 @@ PATIENCE_S = 120.0
 KILLS, DOWN_S = 8, 2.0
 # In shares of the run.
 RENDERER_HANGS, RENDERER_IS_DEAD = (0.15, 0.25), (0.55, 0.7)
-LEVEL_MEMORY = 1.05
+LEVEL_GROWTH = 0.05
+MIB = 1 << 20
 DIGITS = b"0123456789"
 COUNTS = ("open_requests", "in_flight", "queued_requests", "queued_tokens", "body_bytes")
 SYSTEM_PROMPTS = [words(300, f"rule{number}x") for number in range(20)]
@@ -42,6 +45,7 @@ class Sample(NamedTuple):
     progress: float
     streams: int
     resident_mib: float
+    memo_mib: float
 
 
 class Traffic:
@@ -161,16 +165,24 @@ async def break_renderer(traffic: Traffic, renderer: Program) -> None:
 
 async def watch(traffic: Traffic, router: Program) -> list[Sample]:
     samples: list[Sample] = []
-    while traffic.sent < traffic.requests:
-        pages = int(Path(f"/proc/{router.pid}/statm").read_text().split()[1])
-        resident_mib = pages * resource.getpagesize() / 2**20
-        samples.append(Sample(traffic.sent / traffic.requests, traffic.streams, resident_mib))
-        if len(samples) % 40 == 0:
-            failed = traffic.outcomes["failed"]
-            line = f"{traffic.sent:,} sent, {traffic.streams:,} streams, {failed} failed"
-            memo_mib = await asyncio.to_thread(router.metric, "warmroute_memo_bytes") / 2**20
-            click.echo(f"{line}, {resident_mib:.0f} MiB, memo {memo_mib:.0f} MiB", err=True)
-        await asyncio.sleep(0.25)
+    async with aiohttp.ClientSession() as http:
+        while traffic.sent < traffic.requests:
+            pages = int(Path(f"/proc/{router.pid}/statm").read_text().split()[1])
+            progress, streams = traffic.sent / traffic.requests, traffic.streams
+            async with http.get(router.metrics_url) as reply:
+                memo = (await reply.text()).partition("\nwarmroute_memo_bytes ")[2].split()[0]
+            last = Sample(
+                progress, streams, pages * resource.getpagesize() / MIB, float(memo) / MIB
+            )
+            samples.append(last)
+            if len(samples) % 20 == 0:
+                line = (
+                    f"{traffic.sent:,} sent, {streams:,} streams, {traffic.failures.total()} failed"
+                )
+                click.echo(
+                    f"{line}, {last.resident_mib:.0f} MiB, memo {last.memo_mib:.0f}", err=True
+                )
+            await asyncio.sleep(0.5)
     return samples
 
 
@@ -199,6 +211,16 @@ def counts_left(router: Warmroute, backends: Sequence[Program]) -> dict[str, flo
     return {}
 
 
+def by_fifth(samples: Sequence[Sample], name: str) -> list[float]:
+    """The median in each fifth of the run."""
+    return [
+        statistics.median(
+            [getattr(one, name) for one in samples if int(one.progress * 5) == fifth] or [math.nan]
+        )
+        for fifth in range(5)
+    ]
+
+
 def findings(
     traffic: Traffic,
     samples: Sequence[Sample],
@@ -209,10 +231,9 @@ def findings(
     """Each with its value, and whether that is as it must be. Each fault must have happened."""
     left = counts_left(router, backends)
     open_streams = statistics.median(sample.streams for sample in samples)
-    fifths = [
-        statistics.median(one.resident_mib for one in samples if int(one.progress * 5) == fifth)
-        for fifth in range(5)
-    ]
+    resident, memo = (by_fifth(samples, name) for name in ("resident_mib", "memo_mib"))
+    # The memo grows to a bound of its own, and how soon depends on the time left for renders.
+    growth_mib = max(resident[at] - resident[2] - (memo[at] - memo[2]) for at in (3, 4))
     counted = {
         "Aborted by the client": traffic.outcomes["aborted"],
         "Streams cut by a kill": traffic.outcomes["cut by a kill"],
@@ -226,6 +247,11 @@ def findings(
         ),
     }
     exact = router.metric("warmroute_exact_prediction_ratio")
+    mismatches = {
+        cause: round(count)
+        for cause in CAUSES
+        if (count := router.metric("warmroute_prediction_mismatches_total", cause=cause))
+    }
     errors = [
         line
         for line in router.log.read_text(errors="replace").splitlines()
@@ -238,13 +264,15 @@ def findings(
         ("Streams open, median", f"{open_streams:,.0f}", open_streams >= streams),
         *((name, f"{count:,.0f}", count > 0) for name, count in counted.items()),
         ("Of those, right", f"{exact:.1%}", True),
+        ("Mismatches of any basis", str(mismatches), True),
         ("Counts not at zero", str(left or "none"), not left),
         ("Errors in the log", str(errors[:3] or 0), not errors),
         (
             "Resident MiB, by fifth",
-            ", ".join(f"{mib:.0f}" for mib in fifths),
-            max(fifths[3:]) <= LEVEL_MEMORY * fifths[2],
+            ", ".join(f"{mib:.0f}" for mib in resident),
+            growth_mib <= LEVEL_GROWTH * resident[2],
         ),
+        ("Layout memo, MiB", ", ".join(f"{mib:.0f}" for mib in memo), True),
     ]
 
 
@@ -255,7 +283,7 @@ def findings(
 def main(requests: int, streams: int, stream_seconds: float) -> None:
     """Soak the router in faults, and exit with 1 unless it holds. Linux only.
 
-    Memory levels off once the layout memo is full, so a short run fails that check.
+    Memory levels off once the engines' caches are full, so a short run fails that check.
     """
     clients = round(streams * CLIENTS_PER_STREAM)
     if requests < 10 * clients:

@@ -71,8 +71,11 @@ async def running_router(
         metrics = RouterMetrics(stats, parts.fleet, parts.planner, parts.dispatcher, store, census)
 
         def state() -> dict[str, Any]:
-            now = router_state(parts.fleet, pool, stats, parts.journal, parts.dispatcher.held)
-            return now | {"warnings": [*census.warnings, *now["warnings"]]}
+            roles = {url: member.role for url, member in parts.roster.members.items()}
+            held = parts.dispatcher.held
+            now = router_state(parts.fleet, pool, stats, parts.journal, held, roles)
+            own = [f"The router {warning}" for warning in parts.notices.open.values()]
+            return now | {"warnings": [*own, *census.warnings, *now["warnings"]]}
 
         pages = Admin(metrics, state, app.explain)
         admin = Listener(pages.handle, header_s, Counter())

@@ -1,4 +1,4 @@
-"""The dashboards' queries, on a real Prometheus that scrapes two routers and their engines."""
+"""The dashboards' queries, on a real Prometheus that scrapes routers and their engines."""
 
 import functools
 import json

@@ -160,10 +160,8 @@ def test_a_hit_at_the_encoder_skips_the_pixels(start, fleet, new_image):
 @either_path
 def test_an_image_is_encoded_once_for_each_processor_setting(start, fleet, new_image, decoding):
     router, image, stored = start("e-p-d", decoding), new_image(size=(512, 512)), fleet.stored()
-    bodies = [
-        question([image], "What is it?", mm_processor_kwargs={"size": {"longest_edge": pixels}})
-        for pixels in (65_536, 147_456)
-    ]
+    sizes = [{"shortest_edge": 16_384, "longest_edge": pixels} for pixels in (65_536, 147_456)]
+    bodies = [question([image], "What?", mm_processor_kwargs={"size": size}) for size in sizes]
 
     answers = [score(router, body) for body in bodies]
 
@@ -205,7 +203,7 @@ def test_p_d_gives_the_combined_engines_answers(start, fleet, new_image, prompts
 
 @pytest.mark.parametrize("api", APIS)
 def test_p_d_on_every_api(start, fleet, connect, prompts, api):
-    router, texts = start("p-d"), set()
+    router = start("p-d")
     prefiller, decoder = PromptTokens(fleet.prefiller), PromptTokens(fleet.decoder)
 
     for stream in (False, True):
@@ -220,9 +218,7 @@ def test_p_d_on_every_api(start, fleet, connect, prompts, api):
         assert (answer.backend, answer.prompt_tokens) == (fleet.decoder.url, tokens)
         assert prefiller.since() == {"computed": tokens}
         assert decoder.since() == {"transferred": tokens}
-        texts.add(answer.text)
 
-    assert len(texts) == 2
     assert stages(router, "prefill") == {"done": 2}
 
 

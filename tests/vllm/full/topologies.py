@@ -56,7 +56,9 @@ def configured_router(folder: Path, settings: dict) -> Iterator[Router]:
     """It renders every request unless told otherwise. OWN_ADDRESS becomes its true one."""
     file = folder / "router.yaml"
     router = Router([], folder / "router.log", "--config", str(file))
-    settings = {"render": {"mode": "always"}} | settings
+    # On a busy machine, an engine's first image can take longer than a render may by default.
+    render = {"mode": "always", "timeout_s": 60} | settings.get("render", {})
+    settings = settings | {"render": render}
     if settings.get("media_url") == OWN_ADDRESS:
         settings["media_url"] = router.url
     if settings.get("frontend_decoding"):

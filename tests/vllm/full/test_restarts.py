@@ -1,6 +1,9 @@
 """Engines and the router are killed under traffic, and predictions become exact again."""
 
 import json
+import os
+import re
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,7 +15,7 @@ from tests.vllm.checks import exact_traffic, wait_for_credit
 from tests.vllm.harness.engines import Engine
 from tests.vllm.harness.models import TEXT
 from tests.vllm.harness.process import running, wait_until
-from tests.vllm.prompts import COMPLETIONS, Prompts
+from tests.vllm.prompts import APIS, CHAT, COMPLETIONS, Prompts
 
 REPLAY_BATCHES = 4
 
@@ -99,6 +102,43 @@ def test_an_engine_and_then_the_router_restart_under_traffic(
     earlier = [client.ask(COMPLETIONS, **prompt_of(a)).exact() for a in traffic.answers[15:20]]
     assert any(answer.cached for answer in earlier)
     exact_traffic(client, prompts, 60)
+
+
+def test_requests_move_on_when_an_engines_core_dies_under_its_frontend(
+    start_router, connect, engines, prompts, logs
+):
+    """As in an out-of-memory crash: the frontend lives on for a moment, and answers with errors."""
+    doomed, spare = Engine(TEXT, logs / "doomed.log"), engines[1]
+    with running(doomed), ThreadPoolExecutor(16) as pool:
+        router = start_router(doomed, spare, WARMROUTE_POLICY="round-robin")
+        client = connect(router)
+        core = int(re.search(r"\(EngineCore\w* pid=(\d+)\)", doomed.log.read_text())[1])
+        for api in APIS * 2:
+            client.ask(api, prompts.words(40))
+        os.kill(core, signal.SIGSTOP)
+
+        def ask_until_one_waits(api, **options):
+            """Round-robin gives one of any two requests to the stopped core."""
+
+            def waiting():
+                return {one["url"]: one["in_flight"] for one in router.backends()}[doomed.url]
+
+            before = waiting()
+            replies = [pool.submit(client.ask, api, prompts.words(40), **options) for _ in range(2)]
+            wait_until(lambda: waiting() > before, "a request to reach the engine")
+            return replies
+
+        whole = [reply for api in APIS for reply in ask_until_one_waits(api)]
+        streamed = ask_until_one_waits(CHAT, stream=True)
+        os.kill(core, signal.SIGKILL)
+
+        assert {reply.result().backend for reply in whole} == {spare.url}
+        # A stream can move only while the router still holds its headers back.
+        for reply in streamed:
+            error = reply.exception()
+            assert isinstance(error, openai.APIError) or reply.result().backend == spare.url
+        assert router.metric("warmroute_retries_total") >= len(APIS)
+        router.wait_idle()
 
 
 def is_router_down(error):

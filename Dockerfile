@@ -9,6 +9,7 @@ COPY --from=build /opt/warmroute /opt/warmroute
 ENV PATH=/opt/warmroute/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
-EXPOSE 8000 9090
+# The admin port asks for no key, so it stays on loopback until --admin-host is given.
+EXPOSE 8000
 ENTRYPOINT ["warmroute"]
 CMD ["serve", "--host", "0.0.0.0"]

@@ -88,6 +88,17 @@ class BackendSettings(Section):
         return {"url": given} if isinstance(given, str) else given
 
 
+def _each_once(backends: list[BackendSettings]) -> list[BackendSettings]:
+    first: dict[tuple[str, bool], BackendSettings] = {}
+    for backend in backends:
+        if first.setdefault((backend.url, backend.role == "render"), backend) != backend:
+            raise ValueError(f"lists {backend.url} twice, with different settings")
+    return backends
+
+
+Backends = Annotated[list[BackendSettings], AfterValidator(_each_once)]
+
+
 class KubernetesSettings(Section):
     selector: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
     namespace: str | None = None
@@ -159,7 +170,7 @@ class LimitSettings(Section):
 
 
 class Settings(Section):
-    backends: list[BackendSettings] = []
+    backends: Backends = []
     discovery: DiscoverySettings = DiscoverySettings()
     host: str = "127.0.0.1"
     port: Port = 8000
@@ -194,14 +205,6 @@ class Settings(Section):
         if roles and roles <= {"encode", "render"} and not self.discovery.is_on:
             kind = "encoders" if "encode" in roles else "render servers"
             raise ValueError(f"backends has only {kind}; add one that generates")
-        return self
-
-    @model_validator(mode="after")
-    def _backends_are_told_once(self) -> Self:
-        first: dict[tuple[str, bool], BackendSettings] = {}
-        for backend in self.backends:
-            if first.setdefault((backend.url, backend.role == "render"), backend) != backend:
-                raise ValueError(f"backends lists {backend.url} twice, with different settings")
         return self
 
     @model_validator(mode="after")

@@ -38,6 +38,8 @@ def parse_yaml(text: str | bytes, source: str) -> Any:
         # Its own text would quote the line, which may hold a key.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
+        if b"\xc2\xa0" in (text.encode(errors="replace") if isinstance(text, str) else text):
+            hint += "; it holds a no-break space"
         raise YamlError(f"{source}{line}: {error.problem}{hint}") from None
     except (yaml.YAMLError, ValueError, RecursionError):
         raise YamlError(f"{source} is not YAML in UTF-8") from None

@@ -47,7 +47,7 @@ async def _serve(settings: Settings) -> None:
     async with running_router(settings) as router:
         _calm_the_collector()
         log.info(
-            "Serving on %s://%s:%d, with metrics at http://%s:%d/metrics",
+            "Serving on %s://%s:%d, with status and metrics at http://%s:%d",
             "https" if settings.tls.cert_file else "http",
             *(settings.host, router.main.port, settings.admin_host, router.admin.port),
         )

@@ -1,17 +1,21 @@
 """Servers listed in a file. It is polled, which also follows a mounted ConfigMap's links."""
 
 import asyncio
+import re
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from router.discovery.source import Listings, SetupError
-from router.settings import BackendSettings, Section
+from router.settings import Backends, BackendSettings, Section
 from router.yamlfile import YamlError, describe_mistake, first_mistake, key_name, parse_yaml
+
+# To YAML, a URL on each line is one text, which a comment would end.
+_COMMENT = re.compile(rb"(?m)(^|[ \t])#[ -~\t\x80-\xff]*(?=\r?$)")
 
 
 class _Listing(Section):
-    backends: list[BackendSettings]
+    backends: Backends
 
 
 class FileSource:
@@ -46,7 +50,7 @@ class FileSource:
 
     def _parse(self, text: bytes) -> list[BackendSettings]:
         try:
-            given = parse_yaml(text, str(self._path))
+            given = parse_yaml(_COMMENT.sub(b"", text), str(self._path))
             if given is None:
                 raise SetupError(f"{self._path} is empty; for no servers, write []")
             if isinstance(given, str):  # a URL on each line

@@ -38,7 +38,8 @@ async def check_fleet(settings: Settings, patience: Patience | None = None) -> l
                 await Checkup(visit, context).run(await find_servers(visit))
     except TimeoutError:
         problem = f"was not checked in full within {patience.total_s:g} s"
-        report.fail("time", "the fleet", problem, "Check fewer backends at a time, with --backend.")
+        cure = "Check fewer at a time: name them with --backend, and leave discovery out."
+        report.fail("time", "the fleet", problem, cure)
     finally:
         context.destroy(linger=0)
     return report.findings()

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import aiohttp
 
 from router.fleet.backend import PROBE_TIMEOUT_S, Backend, Intervals
-from router.fleet.client import NETWORK_ERRORS, describe, fetch
+from router.fleet.client import CONNECT_ERRORS, NETWORK_ERRORS, describe, fetch
 from router.fleet.fleet import GroupRoute
 from router.fleet.identity import Group, identify
 from router.fleet.notices import Notices
@@ -112,6 +112,7 @@ class RenderPool:
         self._credentials = credentials
         self._intervals = intervals
         self._own: WeakKeyDictionary[Backend, Renderer] = WeakKeyDictionary()
+        self._unrendered: dict[Group, set[Api]] = {}
         self._turn = 0
         self._watches: dict[str, _Watch] = {}
         self._tasks: set[asyncio.Task[object]] = set()
@@ -147,8 +148,9 @@ class RenderPool:
             return "unreachable"
         renderers = [renderer for renderer in renderers if not renderer.lacks(job.api, now)]
         if not renderers:
+            self._unrendered.setdefault(group, set()).add(job.api)
             self.notices.warn(
-                _route_topic(group, job.api),
+                f"route in {group}",
                 f"of {part.backends[0].url} and its like have no {job.api.render_path}, so those "
                 "requests are routed by load alone. Start the engines with --enable-scale-out, "
                 "or name a render server with --render.",
@@ -176,8 +178,10 @@ class RenderPool:
         return Attempt(renderer, lane) if lane.load < urgency.value * lane.slots else "busy"
 
     def note_rendered(self, group: Group, api: Api) -> None:
-        if self.notices.open:
-            self.notices.clear(_route_topic(group, api))
+        if apis := self._unrendered.get(group):
+            apis.discard(api)
+            if not apis:
+                self.notices.clear(f"route in {group}")
 
     def _try_again(
         self, job: Job, part: GroupRoute, lanes: list[tuple[Renderer, Lane]], now: float
@@ -229,17 +233,14 @@ class RenderPool:
                     renderer.notices.clear(DOWN)
                     due_at = time.monotonic() + self._intervals.identify_s
                 except NETWORK_ERRORS as error:
-                    if renderer.identity is None:
+                    if renderer.identity is None or isinstance(error, CONNECT_ERRORS):
+                        renderer.reachable = renderer.identity is None
                         renderer.notices.warn(DOWN, f"cannot render, {describe(error)}: start it.")
                 probed.set()
             await asyncio.sleep(self._intervals.probe_s)
 
     async def _get(self, url: str, path: str) -> tuple[int, bytes]:
         return await fetch(self._session, url + path, self._credentials, PROBE_TIMEOUT_S)
-
-
-def _route_topic(group: Group, api: Api) -> str:
-    return f"{api.name} in {group}"
 
 
 async def _cancel(tasks: Collection[asyncio.Task[object]]) -> None:

@@ -97,6 +97,7 @@ def test_a_file_as_editors_save_it(load, encoding):
         ("render: {mode: never}", "render.mode should be 'auto' or 'always' (got 'never')"),
         ("render: always", "render must be a mapping with the keys urls, mode"),
         ("render.mode: always", "nest it, as in `render: {mode: ...}`"),
+        ("host:\u00a0a\nport: 1", "it holds a no-break space"),
         ("port: yes", "port cannot be true or false"),
         ("backends: ['http://a:1', {url: 'http://a:1', role: decode}]", "lists http://a:1 twice"),
         ("discovery: {kubernetes: {namespace: a}}", "discovery.kubernetes needs a selector"),

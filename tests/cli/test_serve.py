@@ -20,7 +20,7 @@ from tests.support.waiting import eventually, in_background
 
 ROOT = Path(__file__).parents[2]
 TOKEN = b"data: {}\n\n"
-SERVING = re.compile(r"Serving on (\S+), with metrics at (\S+)/metrics")
+SERVING = re.compile(r"Serving on (\S+), with status and metrics at (\S+)")
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ def write(file):
         f"- {A}\n- url: {B}/v1\n",
         f"backends: [{A}, {B}]",
         f'["{A}", {{"url": "{B}"}}]',
+        f"{A}  # gpu-1\n# http://10.0.0.7:8000\n{B}  # gpu-2\n",
         f"\ufeff# ours\r\n{A}\r\n\r\n{B}\r\n",
     ],
 )
@@ -50,6 +51,7 @@ async def test_the_file_as_people_write_it(file, text):
         ("- 10.0.0.5:8000", "backends[0].url must be a URL such as"),
         (f"- {A}\n- {{url: {B}, roel: encode}}", "backends[1].roel is not a setting; did you mean"),
         (f"- [{A}", "line 1"),
+        (f"[{A}, {{url: '{A}', role: encode}}]", "twice, with different settings"),
         ("7", "backends should be a valid list"),
     ],
 )
@@ -102,7 +104,7 @@ async def test_a_backend_that_leaves_finishes_its_requests_and_leaves_no_trace(
     await router.drained()
     await eventually(lambda: a.url not in router.inside.parts.stats.backends)
     assert a.url.encode() not in (await router.admin("/metrics")).body
-    assert (await router.admin("/state")).json["totals"]["requests"] == 3
+    assert (await router.admin("/state")).json["totals"]["served"]["requests"] == 3
 
 
 async def test_replacing_the_whole_fleet_fails_no_request(

@@ -37,3 +37,17 @@ async def test_a_failing_source_leaves_the_configured_servers(start_backend, exa
     assert verdict.problems() == {"discovery": "failure"}
     assert "did you mean url" in verdict.text("discovery")
     assert "probe" in verdict.passed(backend)
+
+
+async def test_a_failing_source_leaves_the_other_sources_servers(start_backend, examine, listing):
+    backend = await start_backend()
+    verdict = await examine(discovery=listing([backend.url]) | {"dns": ["http://bad..name:1"]})
+    assert verdict.problems() == {"discovery": "failure"}
+    assert "probe" in verdict.passed(backend)
+
+
+async def test_one_engine_under_two_names_is_pointed_out(start_backend, examine, listing):
+    backend = await start_backend()
+    alias = backend.url.replace("127.0.0.1", "localhost")
+    verdict = await examine(backend, discovery=listing([alias]))
+    assert f"has the address of {alias}" in verdict.text("settings")

@@ -6,7 +6,7 @@ import pytest
 
 from router.fleet import breaker
 from router.render.renderer import MAX_REPLY_BYTES, MEDIA_SLOTS, TEXT_SLOTS
-from tests.support.prompts import MODEL, chat, media_part, words
+from tests.support.prompts import API_PATHS, MODEL, body_for, chat, media_part, words
 from tests.support.replies import answer, hang, reset
 from tests.support.waiting import eventually
 
@@ -155,8 +155,10 @@ async def test_a_missing_render_route_gives_one_warning_that_names_the_flag(
         backend.always["render"] = answer(status)
     router = await start_router(*backends)
     assert {(await router.post(fresh(number))).status for number in range(10)} == {200}
-    assert caplog.text.count("--enable-scale-out") == 1
     assert sum(backend.count("render") for backend in backends) == 2
+    for path in API_PATHS:
+        await router.post(body_for(path, LONG), path)
+    assert caplog.text.count("--enable-scale-out") == 1
 
 
 async def warnings(router):
@@ -213,3 +215,11 @@ async def test_an_engine_that_serves_but_cannot_render_stays_warned_of(
     (warning,) = await warnings(router)
     assert warning.startswith("fails to render")
     assert caplog.text.count(warning) == 1
+
+
+async def test_a_dead_render_server_is_noticed_without_traffic(start_fleet):
+    router, renderer, _ = await start_fleet()
+    await renderer.stop()
+    (warning,) = await eventually(lambda: warnings(router))
+    assert warning.startswith("cannot render")
+    assert not (await router.admin("/state")).json["renderers"][0]["healthy"]

@@ -108,6 +108,7 @@ class RouterMetrics(Collector):
         dispatcher: Dispatcher,
         store: MediaStore | None,
         census: Census,
+        can_serve: Callable[[], bool],
     ) -> None:
         self._stats = stats
         self._fleet = fleet
@@ -115,6 +116,7 @@ class RouterMetrics(Collector):
         self._dispatcher = dispatcher
         self._store = store
         self._census = census
+        self._can_serve = can_serve
 
     def collect(self) -> Iterator[Metric]:
         backends = {url: self._stats.backends[url] for url in self._fleet.backends}
@@ -122,6 +124,7 @@ class RouterMetrics(Collector):
         yield from self._predictions(backends)
         yield from self._renders()
         yield from self._media()
+        yield _gauge("ready", "Whether a backend that generates is up.", self._can_serve())
         yield from self._ranks()
         yield from self._discovery()
 

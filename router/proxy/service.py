@@ -68,7 +68,15 @@ async def running_router(
         app = App(parts, lambda: main.draining)
         main: Listener = Listener(app.handle, header_s, stats.refusals)
         store = parts.gallery.store if parts.gallery else None
-        metrics = RouterMetrics(stats, parts.fleet, parts.planner, parts.dispatcher, store, census)
+        metrics = RouterMetrics(
+            stats,
+            parts.fleet,
+            parts.planner,
+            parts.dispatcher,
+            store,
+            census,
+            lambda: bool(parts.roster.lineup(None).route.targets),
+        )
 
         def state() -> dict[str, Any]:
             roles = {url: member.role for url, member in parts.roster.members.items()}

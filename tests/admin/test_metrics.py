@@ -1,5 +1,6 @@
 from tests.support.prompts import COMPLETIONS, body_for, chat, words
 from tests.support.replies import answer, reset
+from tests.support.waiting import eventually
 
 P = chat(words(400))
 PROMISED = {
@@ -96,3 +97,13 @@ async def test_a_failed_render_is_counted_and_the_request_goes_by_load(start_bac
     reply = await router.post(P)
     assert (reply.status, reply.basis) == (200, "none")
     assert await router.metric("render_fallbacks_total", reason="error") == 1
+
+
+async def test_a_router_with_only_an_encoder_is_not_ready(start_backend, start_router):
+    combined, encoder = await start_backend(), await start_backend()
+    encoder.settings = {"role": "encode"}
+    router = await start_router(combined, encoder)
+    assert await router.metric("ready") == 1
+    await combined.stop()
+    await eventually(lambda: router.metric("ready"), 0)
+    assert await router.metric("backend_up") == 1

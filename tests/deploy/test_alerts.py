@@ -29,6 +29,7 @@ HEALTHY = {
     "up{}": 1,
     "process_cpu_seconds_total{}": 48,
     "warmroute_open_requests{}": 3,
+    "warmroute_ready{}": 1,
     f'warmroute_backend_up{{{ON_A},rank="0"}}': 1,
     f'warmroute_backend_up{{{ON_B},rank="0"}}': 1,
     'warmroute_requests_total{api="chat",basis="exact"}': 1000,
@@ -67,7 +68,7 @@ HEALTHY = {
 # What changes, by a part of the series' name, and the alert that then fires with its labels.
 # None makes a series vanish.
 FAULTS = [
-    ({"backend_up": None}, "NoBackend", REPLICA),
+    ({"ready": 0}, "NoBackend", REPLICA),
     ({"backend_failed": 65}, "RequestsFailing", {}),
     ({"up{}": 0, "warmroute_": None}, "ReplicaDown", REPLICA),
     ({"cpu": 53}, "ReplicaSaturated", REPLICA),
@@ -158,7 +159,7 @@ def test_another_fleet_hides_nothing_and_a_namespace_is_optional(tmp_path):
     bare = {"job": "warmroute"}
     firing = [("NoBackend", bare | REPLICA)]
     firing += [("BackendDown", bare | {"backend": f"http://{host}:8000"}) for host in "ab"]
-    promtool(tmp_path, [*series({}), *series({"backend_up": 0}, labels=bare)], firing)
+    promtool(tmp_path, [*series({}), *series({"backend_up": 0, "ready": 0}, labels=bare)], firing)
 
 
 def test_other_programs_fire_nothing(tmp_path):
@@ -171,8 +172,20 @@ def test_other_programs_fire_nothing(tmp_path):
     promtool(tmp_path, [*series({}), *others], [])
 
 
+@pytest.mark.parametrize(
+    ("ending", "fires"), [("0x80", True), ("0x5 1x75", False), ("stale", False)]
+)
+def test_an_engine_fires_if_it_dies_but_not_if_it_restarts_or_is_removed(tmp_path, ending, fires):
+    labels = '{job="vllm",instance="a:8000"}'
+    inputs = [
+        {"series": f"up{labels}", "values": f"1x10 {ending}"},
+        {"series": f"vllm:num_requests_running{labels}", "values": "2x10 stale"},
+    ]
+    promtool(tmp_path, inputs, [("EngineDown", {"job": "vllm", "instance": "a:8000"})] * fires)
+
+
 def test_every_alert_has_a_test_a_runbook_and_a_row_in_the_manual():
-    assert {alert for _, alert, _ in FAULTS} == RULES.keys()
+    assert {alert for _, alert, _ in FAULTS} | {"EngineDown"} == RULES.keys()
     assert all(rule["annotations"]["runbook"] for rule in RULES.values())
     manual = (ROOT / "docs/metrics.md").read_text()
     assert set(re.findall(r"^\| `Warmroute(\w+)` \| (\w+) \| (\w+) \|", manual, re.M)) == {

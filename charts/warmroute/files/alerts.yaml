@@ -4,10 +4,7 @@ groups:
   - name: warmroute.serving
     rules:
       - alert: WarmrouteNoBackend
-        # With no backends at all there is no backend_up series to compare with 0.
-        expr: |
-          group by (namespace, job, instance) (warmroute_open_requests)
-            unless on (namespace, job, instance) warmroute_backend_up == 1
+        expr: min by (namespace, job, instance) (warmroute_ready) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -63,6 +60,17 @@ groups:
             The status page says why, unless the engine is asleep. Read the engine's log, or take
             it off the list if it is gone for good.
 
+      - alert: WarmrouteEngineDown
+        # A pod that is not ready leaves discovery, and so has no backend_up series.
+        expr: |
+          group by (namespace, job, instance) (up == 0)
+            and on (namespace, job, instance) last_over_time(vllm:num_requests_running[1d])
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Engine {{ $labels.instance }} no longer answers.
+          runbook: Read its log, and that of its last run if it keeps restarting.
+
       - alert: WarmrouteBackendFailing
         expr: |
           sum by (namespace, job, backend) (rate(warmroute_replies_total{outcome=~"backend_error|cut"}[5m]))
@@ -106,8 +114,8 @@ groups:
         annotations:
           summary: Discovery by {{ $labels.source }} fails, so the list of servers may be stale.
           runbook: >-
-            The router's log names the cause. Check the file's syntax, the DNS name, or that the
-            service account may list and watch pods.
+            The router's log names the cause. Check the file's syntax, the DNS name, the pods'
+            warmroute/ labels and annotations, or that the service account may list and watch pods.
 
   - name: warmroute.cache
     rules:

@@ -156,7 +156,11 @@ async def test_five_hundred_streams_are_open_upstream_at_once(start_backend, sta
     await router.drained()
 
 
-async def test_a_popular_prefix_spreads_and_its_conversations_stay_put(start_backend, start_router):
+async def test_a_popular_prefix_spreads_and_its_conversations_stay_put(
+    start_backend, start_router, monkeypatch
+):
+    # The mocks hold back their first tokens, and how late those look depends on the CPU's load.
+    monkeypatch.setattr("router.policy.costs.OVERDUE_SHARE", 0)
     backends = [await start_backend() for _ in range(4)]
     system = words(500, "rule")
     backends[0].store(chat(system))

@@ -8,6 +8,7 @@ from router.loadtest.results import Spread, Step
 _BUSY_TESTER_CPU = 0.8
 _LATE_SEND_S = 0.05
 _RAMP_SHARE = 0.1
+_FEW_REQUESTS = 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,9 @@ def notes(steps: Sequence[Step]) -> list[str]:
     ]
     if len(models := {step.model for step in steps}) > 1:
         lines.append(f"the targets served different models: {', '.join(sorted(models))}")
+    compared = len({step.target for step in steps}) > 1
+    if compared and any(0 < step.succeeded < _FEW_REQUESTS for step in steps):
+        lines.append(f"under {_FEW_REQUESTS} requests are too few to compare; raise --duration")
     silent = dict.fromkeys(s.target for s in steps if s.succeeded and s.hit_rate is None)
     return lines + [
         f"{target} reports no cached tokens; start vLLM with --enable-prompt-tokens-details"

@@ -78,6 +78,13 @@ def test_what_casts_doubt_on_a_step_is_said(result, note):
     assert note in line
 
 
+def test_a_comparison_of_a_few_requests_is_doubted():
+    enough = [served(11)] * 30
+    assert notes([step(*enough), step(*enough, target="b")]) == []
+    (line,) = notes([step(*enough), step(*enough[1:], target="b")])
+    assert "too few to compare" in line
+
+
 def test_the_tables_show_a_steps_figures():
     probes = {"quick": Probes([0.001]), "slow": Probes([0.25])}
     rates, times = tables([step(served(11, cached_tokens=25), failed(11), probes=probes)])

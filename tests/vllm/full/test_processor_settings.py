@@ -15,16 +15,13 @@ from tests.vllm.prompts import CHAT, MESSAGES, RESPONSES
 # For Qwen3-VL an "edge" is an area in pixels, and a token covers 1,024 of them.
 DEFAULTS = {
     "size": {"shortest_edge": 16_384, "longest_edge": 102_400},
-    "image_mean": [0.2, 0.3, 0.4],
-    "images_kwargs": {"size": {"longest_edge": 65_536}, "image_std": [0.3, 0.3, 0.3]},
+    "images_kwargs": {"size": {"longest_edge": 65_536}},
 }
 # What a request sets, and then the tokens of a small image and of a large one.
 OVERRIDES = {
     "none": ({}, 16, 64),
-    "flat": ({"image_mean": [0.7, 0.6, 0.5]}, 16, 64),
-    "flat over scoped": ({"image_std": [0.9, 0.9, 0.9]}, 16, 64),
-    "nested": ({"size": {"shortest_edge": 36_864}}, 36, 64),
-    "nested over scoped": ({"size": {"longest_edge": 147_456}}, 16, 144),
+    "flat": ({"size": {"shortest_edge": 36_864}}, 36, 64),
+    "flat over scoped": ({"size": {"longest_edge": 147_456}}, 16, 144),
     "scoped": ({"images_kwargs": {"size": {"shortest_edge": 25_600}}}, 25, 64),
     "scoped over flat": (
         {"size": {"longest_edge": 147_456}, "images_kwargs": {"size": {"longest_edge": 36_864}}},

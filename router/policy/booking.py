@@ -58,6 +58,8 @@ class Booking:
         prefill_s = quote.prefill * pace + quote.encode * fleet.encode * target.speed.encode
         self._prefill_s = prefill_s
         ahead_s = target.prefilled_at - now if target.prefilled_at > now else 0.0
+        if target.starting and not ahead_s:
+            target.overdue_s += now - target.prefilled_at
         target.booked_s += prefill_s
 
         self._lesson = None
@@ -86,6 +88,7 @@ class Booking:
         if not (self._open and self._starting):
             return
         self._leave_queue(now)
+        self.target.overdue_s = 0.0
         if lesson := self._lesson:
             lesson.first_token_at = now
             lesson.undisturbed = self._saw_no_queue(lesson)
@@ -134,6 +137,8 @@ class Booking:
         target.starting_tokens -= self.forecast.prompt.total_tokens
         target.starting_s = target.starting_s - self._prefill_s if target.starting else 0.0
         target.prefilled_at = max(now + target.starting_s, target.unseen_until)
+        if not target.starting:
+            target.overdue_s = 0.0
         self._starting, self._queued_tokens, self._due_at = False, 0, now
 
     def _step_work(self) -> float:

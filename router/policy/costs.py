@@ -160,6 +160,7 @@ class Pricer:
             # A copy that is under way has been paid for, and would be in vain if nobody followed.
             copy_s = prefill_work(hit.tokens - hit.pending_tokens, hit.tokens) * pace
             queue_s = max(0.0, queue_s - copy_s)
+        queue_s += target.overdue_s * OVERDUE_SHARE
         queue_s += target.foreign_waiting * habits.prefill_work * pace
 
         taken = total_tokens / target.kv_capacity

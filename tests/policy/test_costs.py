@@ -117,6 +117,10 @@ def test_an_overdue_first_token_makes_the_queue_look_longer():
     fleet.send(text(1))
     fleet.now += 10
     assert fleet.terms(text(1))[0]["queue"] == approx(5, rel=1e-3)
+    later = fleet.send(text(1))
+    assert fleet.terms(text(1))[0]["queue"] == approx(5, rel=1e-3)
+    later.first_token(fleet.now)
+    assert fleet.terms(text(1))[0]["queue"] < 0.001
 
 
 def test_a_prefix_is_copied_at_once_when_its_queue_costs_more_than_its_prefill():

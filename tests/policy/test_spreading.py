@@ -167,3 +167,11 @@ def test_least_loaded_ignores_the_cache_but_still_predicts_it():
 def test_an_unknown_policy_is_refused_by_name():
     with pytest.raises(ValueError, match="'random': use one of cache-aware"):
         Fleet(1, policy="random")
+
+
+def test_a_burst_after_a_stall_of_the_whole_fleet_is_shared():
+    fleet = Fleet(4)
+    for target in fleet.targets:
+        fleet.send(text(300), on=target)
+    fleet.now += 2
+    assert fleet.counts(fleet.send(text(300)).target for _ in range(64)) == [16] * 4

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -126,6 +127,14 @@ class Grid:
             for router in routers:
                 if self._exhaustive or router == OURS or firsts[router] <= FAR_BEHIND * best:
                     results[row][router].append(measure(row, seed, router))
+        # The first seed's leader may have been lucky. Whoever looks better than it now runs too.
+        for row, runs in results.items():
+            while len(runs) > 1:
+                means = {one: fmean(map(cost, runs[one])) for one in routers if one != OURS}
+                leader = min(means, key=means.__getitem__)
+                if len(runs[leader]) == seeds:
+                    break
+                runs[leader] += [measure(row, seed, leader) for seed in range(1, seeds)]
         return results
 
     def _capacity(self, high: Row, seed: int, router: str) -> float:

@@ -230,6 +230,13 @@ def test_only_the_baselines_near_the_best_are_repeated_and_each_is_compared_on_i
     assert compared.ratios("round-robin")[0] == pytest.approx(8)
 
 
+def test_a_baseline_that_was_behind_runs_again_if_the_leader_was_only_lucky():
+    routers = {OURS: [1, 1], "SMG": [10, 1], "Dynamo": [5, 5], "round-robin": [1]}
+    row = Row("chat", 8, 1)
+    compared = report.Comparison(row, "high", Scripted(routers).figures([row], 2, routers)[row])
+    assert (compared.best, len(compared.runs["round-robin"])) == ("Dynamo", 1)
+
+
 def test_capacity_is_found_from_below_and_compared_with_shipping_peers_alone():
     routers = {OURS: [50], "LMetric + index": [40], "SMG": [10], "llm-d": [1.7], "Dynamo": [0.1]}
     row = Row("chat", 8, 10)

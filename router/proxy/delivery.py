@@ -51,12 +51,15 @@ class Delivery:
                     await self._tailored() if call.tailor else call.body.pieces,
                 )
                 relay = Relay(upstream)
-                await relay.begin()
+                held_events = self._held_events()
+                await relay.begin(held_events)
             except NETWORK_ERRORS as error:
                 raise self._fault(error) from None
             if upstream.status >= 400:
                 await vet(leg, handover, upstream.status, relay.first)
-            elif relay.first.startswith(STREAMED_ERRORS):
+            elif relay.first.startswith(STREAMED_ERRORS) or (
+                held_events and streamed_status(relay.first) != 200
+            ):
                 await vet(leg, handover, streamed_status(relay.first), relay.first)
             self.status = upstream.status
             if call.tailor and self.status == 200 and not (handover and handover.grids):
@@ -74,6 +77,15 @@ class Delivery:
                 usage = relay.scanner.usage() if call.api and self.status == 200 else None
                 outcome = self._outcome(relay)
             leg.close(outcome, self.served or usage is not None, usage)
+
+    def _held_events(self) -> int:
+        """vLLM reports a media item that it has lost only after a stream's opening events."""
+        call, prompt = self._call, self._leg.booking.forecast.prompt
+        if not (call.api and call.request.streamed):
+            return 0
+        if not (prompt.layout.media if prompt.exact else call.request.outline().media_at):
+            return 0
+        return 2 if call.api is RESPONSES else 1
 
     async def _tailored(self) -> list[bytes]:
         assert self._call.tailor

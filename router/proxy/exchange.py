@@ -24,7 +24,8 @@ from router.render.planner import Finding
 _BYTES_PER_TOKEN, _MAX_GUESSED_TOKENS = 4, 8192
 _OVERLOADED_OR_GONE = (502, 503, 504)
 # How vLLM fails once when its frontend takes an item for sent that its core never got.
-_CACHE_DRIFT = b"Internal server error"
+# The second is what 0.32 makes of that in a Messages stream.
+_CACHE_DRIFT = (b"Internal server error", b"validation errors for ChatCompletionStreamResponse")
 _DRIFTED = "its media caches disagreed"
 
 Prompts = dict[Hashable, Prompt]
@@ -192,7 +193,7 @@ class Exchange:
                 "Start it, and the renderers, with --trust-request-mm-kwargs.",
             )
         if (
-            _CACHE_DRIFT in reply
+            any(sign in reply for sign in _CACHE_DRIFT)
             and request.outline().media_at
             and not self._faults.has("media_cache", _DRIFTED)
         ):

@@ -14,6 +14,7 @@ from router.proxy.listener import break_off
 # Until the client has been sent something, a failed backend can be replaced unseen. So the
 # reply's headers wait for its first piece, but not so long that a client would miss them.
 HOLD_HEADERS_S = 1.0
+_MAX_HELD_BYTES = 1 << 20
 
 
 class Relay:
@@ -26,17 +27,27 @@ class Relay:
         self._content = upstream.content
         self.first = b""
 
-    async def begin(self) -> None:
-        """Raises one of NETWORK_ERRORS, with nothing sent to the client yet."""
+    async def begin(self, held_events: int = 0) -> None:
+        """Raises one of NETWORK_ERRORS, with nothing sent to the client yet.
+
+        A stream's first `held_events` wait for the one after them, which may be an error.
+        """
         self.first = self._content.read_nowait()
-        if not self.first and not self._content.at_eof():
+        if self._is_unsettled(held_events):
             hold = asyncio.timeout(HOLD_HEADERS_S)
             try:
                 async with hold:
-                    self.first = await self._content.readany()
+                    while self._is_unsettled(held_events):
+                        self.first += await self._content.readany()
             except TimeoutError:
                 if not hold.expired():
                     raise
+
+    def _is_unsettled(self, held_events: int) -> bool:
+        first = self.first
+        if first and (not held_events or len(first) > _MAX_HELD_BYTES):
+            return False
+        return first.count(b"\n\n") <= held_events and not self._content.at_eof()
 
     async def run(
         self, client: web.BaseRequest, added: dict[str, str], watch: Callable[[bytes], bool]

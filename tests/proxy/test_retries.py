@@ -7,7 +7,7 @@ import pytest
 
 from router.fleet.backend import Intervals
 from router.fleet.client import KEEP_ALIVE_S
-from tests.support.prompts import chat, words
+from tests.support.prompts import CHAT, MESSAGES, RESPONSES, body_for, chat, media_part, words
 from tests.support.replies import answer, hang, reset, stream
 from tests.support.waiting import eventually, in_background
 
@@ -229,3 +229,36 @@ async def test_requests_as_the_engine_closes_idle_connections_all_succeed_once(
         await asyncio.sleep(pause_ms / 1000)
         assert (await router.post(chat())).status == 200
     assert sum(seen.outcome == "answered" for seen in backend.seen()) == 13
+
+
+OPENING = b"data: {}\n\n"
+GARBLED = (
+    b'{"type":"internal_error","message":"2 validation errors for ChatCompletionStreamResponse"}'
+)
+
+
+async def next_turns(seen):
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize(
+    ("path", "steps"),
+    [
+        (CHAT, [OPENING, next_turns, b'data: {"error": {"message": "Internal server error"}}\n\n']),
+        (MESSAGES, [OPENING, next_turns, b"event: error\ndata: %b\n\n" % GARBLED]),
+        (RESPONSES, [OPENING, OPENING, next_turns, reset]),
+    ],
+)
+async def test_a_stream_whose_image_the_engine_has_lost_is_sent_again(
+    start_backend, start_router, path, steps
+):
+    backend = await start_backend()
+    backend.script("generate", stream(*steps))
+    router = await start_router(backend)
+    content = [media_part("AAAA")]
+    prompt = [{"role": "user", "content": content}] if path == RESPONSES else content
+    reply = await router.post(body_for(path, prompt, stream=True), path)
+    assert backend.count() == 2
+    assert backend.url.encode() in reply.body
+    assert OPENING not in reply.body

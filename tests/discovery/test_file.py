@@ -146,12 +146,12 @@ async def test_render_servers_join_and_leave(start_backend, start_router, write)
 
     async def renderers():
         rows = (await router.admin("/state")).json["renderers"]
-        return [row["url"] for row in rows]
+        return [(row["url"], row["healthy"]) for row in rows]
 
     for number, renderer in enumerate([first, second, a]):
         listed = [] if renderer is a else [renderer.url]
         write(*({"url": url, "role": "render"} for url in listed))
-        await eventually(renderers, listed)
+        await eventually(renderers, [(url, True) for url in listed])
         await router.post(chat(words(40, f"seed{number}")))
     assert [one.count("render") for one in (first, second, a)] == [1, 1, 1]
     assert first.count() == second.count() == 0

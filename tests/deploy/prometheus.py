@@ -34,7 +34,8 @@ class Prometheus:
         """Every value of every series."""
         span = {"start": start, "end": time.time(), "step": SCRAPE_S / 2}
         found = await self.get("query_range", query=query, **span)
-        return [float(value) for series in found["result"] for _, value in series["values"]]
+        steps = [float(value) for series in found["result"] for _, value in series["values"]]
+        return steps + await self.now(query)  # the last step may come before the last scrape
 
     async def until(self, query):
         """Returns once the query has a result."""

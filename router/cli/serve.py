@@ -51,9 +51,7 @@ async def _serve(settings: Settings) -> None:
             "https" if settings.tls.cert_file else "http",
             *(settings.host, router.main.port, settings.admin_host, router.admin.port),
         )
-        log.info(
-            "Client keys: %s", ", ".join(settings.tenants) or "none set, so any client is let in"
-        )
+        log.info("Client keys: %s", ", ".join(settings.tenants) or "none set, so it checks none")
         await signals.get()
         log.info("Draining %d requests; signal again to cut them", router.parts.stats.open_requests)
         endings = [asyncio.create_task(router.main.drain()), asyncio.create_task(signals.get())]

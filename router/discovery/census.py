@@ -11,6 +11,7 @@ from router.discovery.file import FileSource
 from router.discovery.source import KINDS, DiscoveryError, SetupError, Source
 from router.fleet.notices import log
 from router.settings import BackendSettings, Settings
+from router.tasks import cancel_all
 
 FIRST_ANSWERS_S = 3.0
 DNS_POLLS = 2  # probe intervals between look-ups
@@ -40,9 +41,7 @@ class Census:
         self._tasks = [asyncio.create_task(self._follow(one)) for one in self._watched]
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
 
     async def first_answers(self) -> None:
         """Waits a moment for each source. Raises DiscoveryError for one that is set up wrongly."""

@@ -30,13 +30,12 @@ class FileSource:
         yield await asyncio.to_thread(self._parse, taken)
         while True:
             await asyncio.sleep(self._poll_s)
-            if (text := await self._read_when_still()) != taken:
+            if (text := await self._read_when_still(taken)) != taken:
                 taken = text
                 yield await asyncio.to_thread(self._parse, text)
 
-    async def _read_when_still(self) -> bytes:
+    async def _read_when_still(self, earlier: bytes | None = None) -> bytes:
         """Half of a file that is being written may be a valid list, and would cost the rest."""
-        earlier = None
         while (text := await asyncio.to_thread(self._read)) != earlier:
             earlier = text
             await asyncio.sleep(self._poll_s / 4)

@@ -10,13 +10,12 @@ import zmq
 import zmq.asyncio
 
 from router.cache.backend import BackendCache
-from router.fleet.subscriber import StreamCounts, Subscriber
+from router.fleet.subscriber import END_OF_REPLAY, StreamCounts, Subscriber
 from router.protocol.events import BlockStored, EngineHash, decode_batch
 from router.protocol.status import EventSource
 
 # A publisher drops what it sends before our subscription has reached it, and does not say when.
 SUBSCRIPTION_S = 0.1
-_END_OF_REPLAY = b"\xff" * 8
 _BEYOND_ALL = 2**62
 
 
@@ -101,7 +100,7 @@ class Tap(Subscriber):
                 dealer.connect(endpoint)
                 async with asyncio.timeout(timeout_s):
                     await dealer.send_multipart([b"", start.to_bytes(8)])
-                    while _END_OF_REPLAY not in (await dealer.recv_multipart())[-2:-1]:
+                    while END_OF_REPLAY not in (await dealer.recv_multipart())[-2:-1]:
                         replayed += 1
             return bool(replayed) or start == _BEYOND_ALL
         return False

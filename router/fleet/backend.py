@@ -27,6 +27,7 @@ from router.protocol.status import (
     parse_event_sources,
     parse_metrics,
 )
+from router.tasks import cancel_all
 
 FAILURES_TO_LEAVE, SUCCESSES_TO_RETURN = 3, 2
 PROBE_TIMEOUT_S = 5.0
@@ -82,10 +83,7 @@ class Backend:
 
     async def close(self) -> None:
         self._closed = True
-        tasks = [*self._tasks, *filter(None, [self._identifying])]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all([*self._tasks, *filter(None, [self._identifying])])
         for rank in self.ranks.values():
             await rank.close()
 

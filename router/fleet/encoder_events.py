@@ -12,6 +12,7 @@ import zmq.asyncio
 
 from router.fleet.fleet import Fleet
 from router.protocol.encoder_events import decode_encoder_batch
+from router.tasks import cancel_all
 
 # Events say what leaves the cache, so the size that history assumes only has to bound memory.
 CAPACITY_TOKENS = 4_000_000
@@ -31,9 +32,7 @@ class EncoderEvents:
             pair: before.pop(pair) if pair in before else asyncio.create_task(self._read(*pair))
             for pair in endpoints.items()
         }
-        for task in before.values():
-            task.cancel()
-        await asyncio.gather(*before.values(), return_exceptions=True)
+        await cancel_all(before.values())
 
     async def close(self) -> None:
         await self.follow({})

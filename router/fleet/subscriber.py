@@ -24,7 +24,7 @@ FIRST_CHECK_S, LATER_CHECKS_S = 1.0, 10.0
 TIME_SLICE_S = 0.001
 # A request takes several turns of the loop, and would meet a slice in each.
 TURNS_BETWEEN_SLICES = 4
-_END_OF_REPLAY = b"\xff" * 8
+END_OF_REPLAY = b"\xff" * 8
 
 
 @dataclass(slots=True)
@@ -165,7 +165,7 @@ class Subscriber:
                 async for frames in messages:
                     if len(frames) < 3 or len(frames[-2]) != 8:
                         break
-                    complete = frames[-2] == _END_OF_REPLAY
+                    complete = frames[-2] == END_OF_REPLAY
                     if complete or not cursor.on_replayed(int.from_bytes(frames[-2]), frames[-1]):
                         break
         if not complete:

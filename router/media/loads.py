@@ -11,6 +11,7 @@ from typing import Any
 
 from router.media.errors import MediaError
 from router.media.shelf import Image, Shelf
+from router.tasks import cancel_all
 
 
 @dataclass(slots=True)
@@ -62,6 +63,4 @@ class Loads:
             self._shelf.unpin(task.result())
 
     async def close(self) -> None:
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+        await cancel_all(self._running)

@@ -44,8 +44,8 @@ class Target:
     starting_tokens: int = 0  # their whole prompts
     starting_s: float = 0.0  # their prefill
     prefilled_at: float = -math.inf  # when all that was sent should have a first token
-    overdue_s: float = 0.0  # how late its first tokens already were when more was sent
     unseen_until: float = -math.inf  # the same, for replies that are not streamed
+    overdue_s: float = 0.0  # how late its first tokens already were when more was sent
     booked_s: float = 0.0  # all prefill ever sent
     intake: float = 0.0  # uncached tokens that it took lately
     peak_in_flight: int = 0  # since the last report

@@ -8,6 +8,7 @@ import ssl
 from collections.abc import Callable
 
 from router.fleet.notices import Notices
+from router.tasks import cancel_all
 
 BACKLOG = 4096
 ACCEPTS_PER_TURN = 64
@@ -42,9 +43,7 @@ class Acceptor:
 
     async def abandon_handshakes(self) -> None:
         await asyncio.sleep(0)  # a task that has yet to start would not close its socket
-        for task in self._opening:
-            task.cancel()
-        await asyncio.gather(*self._opening, return_exceptions=True)
+        await cancel_all(self._opening)
 
     def _resume(self) -> None:
         for listening in self._sockets:

@@ -58,9 +58,10 @@ class Flight:
 
     def note_served(self) -> None:
         """An engine has served the request."""
-        if not self._task.done():
-            self._task.add_done_callback(lambda _: self.note_served())
-        elif not self._task.cancelled() and self._task.result() == "rejected":
+        self.when_done(self._blame_refusal)
+
+    def _blame_refusal(self, result: Layout | str | None) -> None:
+        if result == "rejected":
             self.attempt.renderer.note_wrong_refusal()
 
     async def wait(self, deadline_s: float | None) -> Layout | str:

@@ -4,7 +4,7 @@ import asyncio
 import enum
 import functools
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -21,6 +21,7 @@ from router.protocol.layout import Layout
 from router.render.job import Job
 from router.render.renderer import DOWN, Lane, Renderer
 from router.settings import RenderSettings
+from router.tasks import cancel_all
 
 _RENDERERS_FAULTS = frozenset({"timeout", "unreachable", "error", "bad_reply", "too_large"})
 
@@ -129,11 +130,11 @@ class RenderPool:
             for url in dict.fromkeys(urls)
         }
         self.dedicated = [watch.renderer for watch in self._watches.values()]
-        await _cancel([watch.task for watch in before.values()])
+        await cancel_all([watch.task for watch in before.values()])
 
     async def close(self) -> None:
         await self.keep(())
-        await _cancel(self._tasks)
+        await cancel_all(self._tasks)
 
     def reserve(
         self, job: Job, group: Group, part: GroupRoute, urgency: Urgency, avoid: str | None = None
@@ -241,9 +242,3 @@ class RenderPool:
 
     async def _get(self, url: str, path: str) -> tuple[int, bytes]:
         return await fetch(self._session, url + path, self._credentials, PROBE_TIMEOUT_S)
-
-
-async def _cancel(tasks: Collection[asyncio.Task[object]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

@@ -8,6 +8,7 @@ import socket
 
 import pytest
 
+from router.proxy.reader import MAX_OBJECTS_HERE
 from tests.support import raw
 from tests.support.prompts import CHAT, chat, media_part, text_part, words
 from tests.support.replies import answer, hang, stream
@@ -56,6 +57,16 @@ async def test_a_large_body_is_routed_like_a_small_one(start_backend, start_rout
     for broken, status in ((body[:-1], 400), (body.replace(b"mock", b"mokc", 1), 404)):
         assert (await router.post(broken)).status == status
     await router.drained()
+
+
+async def test_a_small_body_of_very_many_messages_is_read_by_a_worker(start_backend, start_router):
+    backend = await start_backend()
+    router = await start_router(backend)
+    for count, workers in ((MAX_OBJECTS_HERE // 2, 0), (MAX_OBJECTS_HERE + 1, 1)):
+        body = chat() | {"messages": [{"role": "user", "content": "yes"}] * count}
+        assert (await router.post(body)).status == 200
+        assert backend.seen()[-1].json == body
+        assert len(router.inside.parts.reader._idle) == workers
 
 
 async def test_other_requests_go_on_while_a_large_body_is_parsed(start_backend, start_router):

@@ -50,6 +50,9 @@ class Reply:
     def release(self) -> None:
         """Call it once. It drops an unfinished reply's connection, which aborts the generation."""
         connection, upload = self._connection, self._upload
+        if error := self.content.exception():
+            # Its frames refer to the reader, and would keep the request until a full collection.
+            error.__traceback__ = None
         if connection.should_close or self._origin.is_gone or (upload and not upload.done()):
             _drop(connection, upload)
         else:

@@ -70,7 +70,7 @@ class Exchange:
                 delivery = Delivery(parts, call, leg, stages.handover if stages else None)
                 reply = await delivery.run(self._vet)
             except BackendFaultError as fault:
-                faults.append(fault)
+                faults.note(fault)
                 continue
             if faults and delivery.served:
                 faults.blame(leg.place.backend)

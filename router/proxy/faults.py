@@ -25,6 +25,11 @@ class BackendFaultError(Exception):
 
 
 class Faults(list[BackendFaultError]):
+    def note(self, fault: BackendFaultError) -> None:
+        """Without its frames: they refer to this list, and would stay until a full collection."""
+        fault.__context__ = None
+        self.append(fault.with_traceback(None))
+
     def allowed(self, targets: list[Target], lineup: Lineup) -> list[Target]:
         failures: dict[Backend, list[str]] = {}
         for fault in self:

@@ -1,6 +1,7 @@
 """A render in progress, which identical requests share."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from router.fleet.fleet import GroupRoute
@@ -24,7 +25,14 @@ class Flight:
         self._waiters = 0
         self._has_followers = False
         self._task = asyncio.create_task(self._run(job, part, timeout_s, try_another))
-        self._task.add_done_callback(lambda _: self.attempt.close())  # if cancelled before it ran
+        self._task.add_done_callback(self._tidy)
+
+    def _tidy(self, task: asyncio.Task[Layout | str]) -> None:
+        self.attempt.close()  # if cancelled before it ran
+        # Until it is asked, a task keeps its cancellation, whose frames refer to this and the body.
+        if task.cancelled():
+            with contextlib.suppress(asyncio.CancelledError):
+                task.result()
 
     async def _run(
         self,

@@ -1,8 +1,10 @@
 """Nothing is kept for a request that has ended."""
 
+import contextlib
 import gc
 from collections import Counter
 
+import aiohttp
 import pytest
 
 from router.cache.forecast import Forecast
@@ -13,25 +15,30 @@ from router.protocol.request import Request
 from router.proxy.body import Body
 from router.proxy.call import Call
 from router.proxy.leg import Leg
+from router.proxy.relay import Relay
 from router.render.flight import Flight
 from router.render.job import Job
 from tests.support.prompts import API_PATHS, body_for, chat, words
 from tests.support.replies import answer, hang, reset, stream
 from tests.support.waiting import abandon, eventually, in_background
 
-PER_REQUEST = {Body, Booking, Call, Claim, Demand, Flight, Forecast, Job, Leg, Request}
+PER_REQUEST = {Body, Booking, Call, Claim, Demand, Flight, Forecast, Job, Leg, Relay, Request}
 
 
 @pytest.fixture
 def alive():
-    """Counts the records that this test has made, and that something still refers to."""
+    """Counts the records that this test has made, and that something still refers to.
+
+    A cycle counts too, since the server seldom makes a full collection.
+    """
 
     def count():
-        gc.collect()
         return Counter(kind.__name__ for kind in map(type, gc.get_objects()) if kind in PER_REQUEST)
 
     gc.freeze()
+    gc.disable()
     yield count
+    gc.enable()
     gc.unfreeze()
 
 
@@ -50,6 +57,29 @@ async def test_no_record_outlives_its_request(start_backend, start_router, alive
     await abandon(leaving)
     del leaving
 
+    await router.drained()
+    await eventually(alive, Counter())
+
+
+@pytest.mark.parametrize("steps", [[reset], [b"data: {}\n\n", reset]], ids=["retried", "cut"])
+async def test_no_record_outlives_a_broken_stream(start_backend, start_router, alive, steps):
+    backend = await start_backend()
+    backend.script("generate", stream(*steps))
+    router = await start_router(backend)
+    with contextlib.suppress(aiohttp.ClientPayloadError):
+        await router.post(chat(stream=True))
+    assert backend.count() == 3 - len(steps)
+    await router.drained()
+    await eventually(alive, Counter())
+
+
+async def test_no_record_outlives_an_abandoned_render(start_backend, start_router, alive):
+    backend = await start_backend()
+    backend.script("render", hang)
+    router = await start_router(backend, mode="always")
+    leaving = in_background([router.post(chat())])
+    await eventually(lambda: backend.open("render"))
+    await abandon(leaving)
     await router.drained()
     await eventually(alive, Counter())
 

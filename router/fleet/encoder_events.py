@@ -10,13 +10,16 @@ from collections.abc import Mapping
 import zmq
 import zmq.asyncio
 
+from router.fleet.backend import Backend
 from router.fleet.fleet import Fleet
+from router.fleet.inbox import messages
 from router.protocol.encoder_events import decode_encoder_batch
 from router.tasks import cancel_all
 
 # Events say what leaves the cache, so the size that history assumes only has to bound memory.
 CAPACITY_TOKENS = 4_000_000
 _UNKNOWN_ITEM_TOKENS = 256
+_LOOK_FOR_RANKS_S = 1.0
 
 
 class EncoderEvents:
@@ -46,28 +49,34 @@ class EncoderEvents:
         with self._context.socket(zmq.SUB) as socket:
             socket.linger, socket.ipv6 = 0, "[" in host
             socket.subscribe(b"")
-            while True:
+
+            def connect_new_ranks() -> None:
                 # Each rank adds its place among this server's ranks to the port.
                 for offset in set(range(len(backend.ranks))) - connected:
                     socket.connect(f"{host}:{int(port) + offset}")
                     connected.add(offset)
-                if not await socket.poll(1000):
-                    continue
-                frames = await socket.recv_multipart()
-                batch = decode_encoder_batch(frames[-1]) if len(frames) == 3 else None
-                if batch is None:
-                    continue
-                rank = backend.ranks.get(batch.rank) or next(iter(backend.ranks.values()))
-                cache, sequence = rank.target.encoder, int.from_bytes(frames[1])
-                cache.capacity_tokens = CAPACITY_TOKENS
-                if sequence <= last_sequence.get(rank.number, -1):  # the engine has restarted
-                    cache.clear()
-                last_sequence[rank.number] = sequence
-                for identifier, is_held in batch.changes:
-                    if identifier is None:
-                        cache.clear()
-                    elif is_held:
-                        cache.store(identifier, _UNKNOWN_ITEM_TOKENS)
-                    else:
-                        cache.remove(identifier)
-                await asyncio.sleep(0)
+
+            while True:
+                connect_new_ranks()
+                async for frames in messages(socket, _LOOK_FOR_RANKS_S):
+                    connect_new_ranks()
+                    _apply(frames, backend, last_sequence)
+
+
+def _apply(frames: list[bytes], backend: Backend, last_sequence: dict[int, int]) -> None:
+    batch = decode_encoder_batch(frames[-1]) if len(frames) == 3 else None
+    if batch is None:
+        return
+    rank = backend.ranks.get(batch.rank) or next(iter(backend.ranks.values()))
+    cache, sequence = rank.target.encoder, int.from_bytes(frames[1])
+    cache.capacity_tokens = CAPACITY_TOKENS
+    if sequence <= last_sequence.get(rank.number, -1):  # the engine has restarted
+        cache.clear()
+    last_sequence[rank.number] = sequence
+    for identifier, is_held in batch.changes:
+        if identifier is None:
+            cache.clear()
+        elif is_held:
+            cache.store(identifier, _UNKNOWN_ITEM_TOKENS)
+        else:
+            cache.remove(identifier)

@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 import uuid
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import zmq
@@ -13,6 +13,7 @@ import zmq.asyncio
 
 from router.cache.backend import BackendCache
 from router.cache.cursor import EventCursor
+from router.fleet.inbox import messages
 from router.fleet.notices import log
 from router.protocol.events import batch_time, decode_batch
 from router.protocol.status import EventSource
@@ -20,10 +21,6 @@ from router.protocol.status import EventSource
 REPLAY_SILENCE_S = 3.0
 # The loss of a last batch shows no gap, so a stream that falls silent is checked by replay.
 FIRST_CHECK_S, LATER_CHECKS_S = 1.0, 10.0
-# How long a flood of events may keep requests waiting.
-TIME_SLICE_S = 0.001
-# A request takes several turns of the loop, and would meet a slice in each.
-TURNS_BETWEEN_SLICES = 4
 END_OF_REPLAY = b"\xff" * 8
 
 
@@ -117,7 +114,7 @@ class Subscriber:
     async def _read_live(
         self, live: zmq.asyncio.Socket, cursor: EventCursor, woken: asyncio.Event
     ) -> None:
-        async for frames in _messages(live, None):
+        async for frames in messages(live, None):
             if len(frames) != 3 or len(frames[1]) != 8:
                 self._cache.skipped["corrupt"] += 1
                 continue
@@ -160,9 +157,9 @@ class Subscriber:
         with contextlib.suppress(zmq.ZMQError), self._socket(zmq.DEALER, endpoint) as dealer:
             dealer.connect(endpoint)
             await dealer.send_multipart([b"", start.to_bytes(8)])
-            async with contextlib.aclosing(_messages(dealer, REPLAY_SILENCE_S)) as messages:
+            async with contextlib.aclosing(messages(dealer, REPLAY_SILENCE_S)) as replies:
                 # Older engines send no topic frame.
-                async for frames in messages:
+                async for frames in replies:
                     if len(frames) < 3 or len(frames[-2]) != 8:
                         break
                     complete = frames[-2] == END_OF_REPLAY
@@ -203,17 +200,3 @@ class Subscriber:
 async def _wait_for(monitor: zmq.asyncio.Socket, event: int) -> None:
     while memoryview((await monitor.recv_multipart())[0])[:2].cast("H")[0] != event:
         pass
-
-
-async def _messages(
-    socket: zmq.asyncio.Socket, silence_s: float | None
-) -> AsyncGenerator[list[bytes], None]:
-    """Ends after a silence. Reads what has queued up directly, as a future each costs too much."""
-    direct: zmq.Socket[bytes] = zmq.Socket.shadow(socket.underlying)
-    while await socket.poll(silence_s and int(silence_s * 1000)):
-        pause_at = time.monotonic() + TIME_SLICE_S
-        with contextlib.suppress(zmq.Again):
-            while time.monotonic() < pause_at:
-                yield direct.recv_multipart(zmq.NOBLOCK)
-            for _ in range(TURNS_BETWEEN_SLICES):
-                await asyncio.sleep(0)

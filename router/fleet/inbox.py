@@ -1,0 +1,50 @@
+"""Reads event sockets in slices of time, so that neither events nor requests starve the other."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from time import monotonic
+
+import zmq
+import zmq.asyncio
+
+# How long a flood of events may keep requests waiting, unless they fill the loop themselves.
+MIN_SLICE_S = 0.001
+# A request takes several turns of the loop, and would meet a slice in each.
+TURNS_BETWEEN_SLICES = 6
+
+_behind: set[object] = set()  # the sockets that are between two slices
+
+
+async def messages(
+    socket: zmq.asyncio.Socket, silence_s: float | None
+) -> AsyncGenerator[list[bytes], None]:
+    """Ends after a silence. Reads what has queued up directly, as a future each costs too much."""
+    direct: zmq.Socket[bytes] = zmq.Socket.shadow(socket.underlying)
+    while await socket.poll(silence_s and int(silence_s * 1000)):
+        slice_s = MIN_SLICE_S
+        with contextlib.suppress(zmq.Again):
+            while True:
+                pause_at = monotonic() + slice_s
+                while monotonic() < pause_at:
+                    yield direct.recv_multipart(zmq.NOBLOCK)
+                slice_s = await _give_way(socket)
+
+
+async def _give_way(socket: object) -> float:
+    """Returns the length of the next slice.
+
+    Turns are long in a saturated router, and fixed slices would leave its index ever further
+    behind. So the sockets that are behind share up to half of the time. One stall is no saturation,
+    which is why the shortest turn counts.
+    """
+    _behind.add(socket)
+    try:
+        turns_s = []
+        for _ in range(TURNS_BETWEEN_SLICES):
+            started = monotonic()
+            await asyncio.sleep(0)
+            turns_s.append(monotonic() - started)
+        return max(MIN_SLICE_S, min(turns_s) * TURNS_BETWEEN_SLICES / 2 / len(_behind))
+    finally:
+        _behind.remove(socket)

@@ -14,6 +14,7 @@ from router.protocol.apis import APIS
 from router.protocol.errors import ApiError
 
 EXPLAIN = "/explain"
+SERIES_PER_TURN = 500
 
 
 class Admin:
@@ -45,11 +46,17 @@ class Admin:
         raise ApiError(404, "no_route", f"The admin port has {routes}.")
 
     async def _metrics(self) -> web.Response:
-        """A large fleet has thousands of series, so requests get a turn between families."""
-        page = []
+        """A large fleet has thousands of series, so requests get turns in between.
+
+        But only a few: a saturated router's turns are long, and a scrape would time out.
+        """
+        page, series = [], 0
         for family in list(self._registry.collect()):
             page.append(generate_latest(_OneFamily(family)))
-            await asyncio.sleep(0)
+            series += len(family.samples)
+            if series >= SERIES_PER_TURN:
+                series = 0
+                await asyncio.sleep(0)
         return web.Response(body=b"".join(page), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 

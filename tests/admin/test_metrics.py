@@ -1,6 +1,13 @@
+import asyncio
+
+import pytest
+from aiohttp.test_utils import make_mocked_request
+from prometheus_client import CollectorRegistry, Gauge
+
+from router.admin.app import Admin
 from tests.support.prompts import COMPLETIONS, body_for, chat, words
 from tests.support.replies import answer, reset
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, in_background
 
 P = chat(words(400))
 PROMISED = {
@@ -107,3 +114,21 @@ async def test_a_router_with_only_an_encoder_is_not_ready(start_backend, start_r
     await combined.stop()
     await eventually(lambda: router.metric("ready"), 0)
     assert await router.metric("backend_up") == 1
+
+
+@pytest.mark.parametrize(("series_each", "turns"), [(4, 0), (100, 14)])
+async def test_a_scrape_gives_way_by_its_size_and_not_for_every_family(series_each, turns):
+    registry = CollectorRegistry()
+    for number in range(70):
+        gauge = Gauge(f"family_{number}", "text", ["backend"], registry=registry)
+        for backend in range(series_each):
+            gauge.labels(backend).set(1)
+    admin = Admin(registry, dict, None)
+    (scrape,) = in_background([admin.handle(make_mocked_request("GET", "/metrics"))])
+    await asyncio.sleep(0)
+    given = 0
+    while not scrape.done():
+        given += 1
+        await asyncio.sleep(0)
+    assert given == turns
+    assert scrape.result().body.count(b"\nfamily_") == 70 * series_each

@@ -2,146 +2,63 @@
 
 import asyncio
 import itertools
-import json
 import math
 import os
-import random
+import re
 import resource
 import signal
 import statistics
 import sys
 import time
-from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 import click
 import uvloop
 
-from bench.rig.servers import Program, Warmroute, log_folder, urls
-from bench.soak_engine import stream_for
-from router.cache.forecast import CAUSES
-from tests.support.prompts import API_PATHS, CHAT, COMPLETIONS, body_for, words
-from tests.support.router import JSON
+from bench.rig.servers import BenchmarkError, Program, Warmroute, log_folder, urls
+from bench.soak_clients import Traffic
+from router.render.memo import MAX_MEMO_BYTES
 from tests.vllm.harness.process import fetch, free_port, running, wait_until
 
-ABORTED_SHARE, WHOLE_SHARE = 0.05, 0.05
 # Some clients are always between streams, or waiting for a whole reply.
 CLIENTS_PER_STREAM = 1.25
-PATIENCE_S = 120.0
 KILLS, DOWN_S = 8, 2.0
 # In shares of the run.
 RENDERER_HANGS, RENDERER_IS_DEAD = (0.15, 0.25), (0.55, 0.7)
 LEVEL_GROWTH = 0.05
+# Few clients and short replies, so that the router has time to render every request.
+FILL_CLIENTS, FILL_STREAM_S, FILL_REQUESTS = 48, 0.01, 2000
 MIB = 1 << 20
-DIGITS = b"0123456789"
 COUNTS = ("open_requests", "in_flight", "queued_requests", "queued_tokens", "body_bytes")
-SYSTEM_PROMPTS = [words(300, f"rule{number}x") for number in range(20)]
 
 
 class Sample(NamedTuple):
     progress: float
     streams: int
     resident_mib: float
-    memo_mib: float
-
-
-class Traffic:
-    """Closed-loop clients that hold conversations, and check every reply."""
-
-    def __init__(self, url: str, requests: int, stream_s: float) -> None:
-        self.requests = requests
-        self.sent = 0
-        self.streams = 0  # that have had their first byte, and not their last
-        self.outcomes: Counter[str] = Counter()
-        self.failures: Counter[str] = Counter()
-        self.killed_at: defaultdict[str, list[float]] = defaultdict(list)
-        self._url = url
-        self._stream_s = stream_s
-
-    async def run(self, clients: int) -> None:
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
-        ) as http:
-            await asyncio.gather(*(self._converse(http, number) for number in range(clients)))
-
-    async def _converse(self, http: aiohttp.ClientSession, number: int) -> None:
-        chance = random.Random(number)
-        await asyncio.sleep(chance.uniform(0, self._stream_s))
-        while True:
-            path, text = chance.choice(API_PATHS), chance.choice(SYSTEM_PROMPTS)
-            for _ in range(chance.randint(1, 4)):
-                if self.sent == self.requests:
-                    return
-                self.sent += 1
-                text += " " + words(chance.randint(50, 250), f"r{self.sent}x")
-                body = body_for(path, text, request_id=f"soak_{self.sent}")
-                body["stream"] = chance.random() > WHOLE_SHARE
-                body["metadata"] = {"seconds": self._stream_s * chance.uniform(0.5, 1.5)}
-                if path in (CHAT, COMPLETIONS) and body["stream"]:
-                    body["stream_options"] = {"include_usage": True}
-                self.outcomes[await self._ask(http, path, body, chance)] += 1
-
-    async def _ask(
-        self, http: aiohttp.ClientSession, path: str, body: dict[str, Any], chance: random.Random
-    ) -> str:
-        leaves = chance.random() < ABORTED_SHARE
-        data = json.dumps(body).encode()
-        # From a millisecond to seconds, so that clients leave in every phase.
-        patience_s = 10 ** chance.uniform(-3, 0.4) if leaves else PATIENCE_S
-        upload = _stalling(data) if leaves and chance.random() < 0.1 else data
-        try:
-            async with asyncio.timeout(patience_s):
-                sent_at = time.monotonic()
-                async with http.post(self._url + path, data=upload, headers=JSON) as reply:
-                    return await self._judge(reply, path, body, sent_at)
-        except TimeoutError:
-            return "aborted" if leaves else self._fail("no answer")
-        except aiohttp.ClientError as error:
-            return self._fail(type(error).__name__)
-
-    async def _judge(
-        self, reply: aiohttp.ClientResponse, path: str, body: dict[str, Any], sent_at: float
-    ) -> str:
-        if reply.status != 200:
-            return self._fail(f"{reply.status} {(await reply.text())[:200]}")
-        self.streams += body["stream"]
-        try:
-            content = await reply.read()
-        except aiohttp.ClientPayloadError:
-            kills = self.killed_at[reply.headers["x-warmroute-backend"]]
-            was_killed = body["stream"] and any(at > sent_at for at in kills)
-            return "cut by a kill" if was_killed else self._fail("cut without a kill")
-        finally:
-            self.streams -= body["stream"]
-        name = body["request_id"]
-        if body["stream"]:
-            # The usage figures are the engine's to choose.
-            expected = b"".join(stream_for(path, name, 0, 0)).translate(None, DIGITS)
-            is_right = content.translate(None, DIGITS) == expected
-        else:
-            is_right = "usage" in json.loads(content)
-        return "complete" if is_right and f'"{name}"'.encode() in content else self._fail("wrong")
-
-    def _fail(self, cause: str) -> str:
-        self.failures[cause] += 1
-        return "failed"
-
-    async def reach(self, progress: float) -> None:
-        while self.sent < progress * self.requests:
-            await asyncio.sleep(0.05)
-
-
-async def _stalling(data: bytes) -> AsyncIterator[bytes]:
-    yield data[:100]
-    await asyncio.Event().wait()
+    event_lag_s: float
 
 
 def engine(logs: Path, *flags: str) -> Program:
     ports = [str(free_port()) for _ in range(3)]
     return Program([sys.executable, "-m", "bench.soak_engine", *ports, *flags], int(ports[0]), logs)
+
+
+def fill_memo(router: Warmroute) -> None:
+    """As in a router that has run for long. Until it is full, its growth would hide any other."""
+    sent, size = 0, 0.0
+    while size < 0.99 * MAX_MEMO_BYTES:
+        traffic = Traffic(router.url, FILL_REQUESTS, FILL_STREAM_S)
+        uvloop.run(traffic.run(FILL_CLIENTS))
+        before, size = size, router.metric("warmroute_memo_bytes")
+        if traffic.failures or size <= before:
+            raise BenchmarkError(f"the memo did not fill; failures: {dict(traffic.failures)}")
+        sent += traffic.sent
+        click.echo(f"{sent:,} sent to fill the memo, {size / MIB:.0f} MiB", err=True)
 
 
 async def kill_backends(traffic: Traffic, backends: Sequence[Program]) -> None:
@@ -170,17 +87,14 @@ async def watch(traffic: Traffic, router: Program) -> list[Sample]:
             pages = int(Path(f"/proc/{router.pid}/statm").read_text().split()[1])
             progress, streams = traffic.sent / traffic.requests, traffic.streams
             async with http.get(router.metrics_url) as reply:
-                memo = (await reply.text()).partition("\nwarmroute_memo_bytes ")[2].split()[0]
-            last = Sample(
-                progress, streams, pages * resource.getpagesize() / MIB, float(memo) / MIB
-            )
-            samples.append(last)
+                lags = re.findall(r"(?m)^warmroute_event_lag_seconds\S+ (\S+)$", await reply.text())
+            resident_mib = pages * resource.getpagesize() / MIB
+            samples.append(Sample(progress, streams, resident_mib, max(map(float, lags))))
             if len(samples) % 20 == 0:
-                line = (
-                    f"{traffic.sent:,} sent, {streams:,} streams, {traffic.failures.total()} failed"
-                )
                 click.echo(
-                    f"{line}, {last.resident_mib:.0f} MiB, memo {last.memo_mib:.0f}", err=True
+                    f"{traffic.sent:,} sent, {streams:,} streams, "
+                    f"{traffic.failures.total()} failed, {resident_mib:.0f} MiB",
+                    err=True,
                 )
             await asyncio.sleep(0.5)
     return samples
@@ -211,14 +125,31 @@ def counts_left(router: Warmroute, backends: Sequence[Program]) -> dict[str, flo
     return {}
 
 
-def by_fifth(samples: Sequence[Sample], name: str) -> list[float]:
+def resident_by_fifth(samples: Sequence[Sample]) -> list[float]:
     """The median in each fifth of the run."""
     return [
         statistics.median(
-            [getattr(one, name) for one in samples if int(one.progress * 5) == fifth] or [math.nan]
+            [one.resident_mib for one in samples if int(one.progress * 5) == fifth] or [math.nan]
         )
         for fifth in range(5)
     ]
+
+
+def counters(router: Warmroute) -> Counter[str]:
+    def total(name: str, **labels: str) -> int:
+        return round(router.metric(f"warmroute_{name}_total", **labels))
+
+    return Counter(
+        {
+            "Retries": total("retries"),
+            "Renders that failed": total("render_fallbacks")
+            + total("background_renders", outcome="failed"),
+            "Event gaps": total("event_gaps"),
+            "Event batches lost for good": total("event_batches_lost"),
+            "Exact predictions checked": total("predictions_checked", basis="exact"),
+            "Of those, right": total("predictions_matched", basis="exact"),
+        }
+    )
 
 
 def findings(
@@ -227,30 +158,19 @@ def findings(
     streams: int,
     router: Warmroute,
     backends: Sequence[Program],
+    before: Counter[str],
 ) -> list[tuple[str, str, bool]]:
     """Each with its value, and whether that is as it must be. Each fault must have happened."""
     left = counts_left(router, backends)
     open_streams = statistics.median(sample.streams for sample in samples)
-    resident, memo = (by_fifth(samples, name) for name in ("resident_mib", "memo_mib"))
-    # The memo grows to a bound of its own, and how soon depends on the time left for renders.
-    growth_mib = max(resident[at] - resident[2] - (memo[at] - memo[2]) for at in (3, 4))
+    lag_s = statistics.median(sample.event_lag_s for sample in samples)
+    resident = resident_by_fifth(samples)
+    # In the first fifth the streams open, and the allocator grows to hold them.
+    is_level = all(mib <= (1 + LEVEL_GROWTH) * resident[1] for mib in resident[2:])
     counted = {
         "Aborted by the client": traffic.outcomes["aborted"],
         "Streams cut by a kill": traffic.outcomes["cut by a kill"],
-        "Retries": router.metric("warmroute_retries_total"),
-        "Renders that failed": router.metric("warmroute_render_fallbacks_total")
-        + router.metric("warmroute_background_renders_total", outcome="failed"),
-        "Event gaps": router.metric("warmroute_event_gaps_total"),
-        "Event batches lost for good": router.metric("warmroute_event_batches_lost_total"),
-        "Exact predictions checked": router.metric(
-            "warmroute_predictions_checked_total", basis="exact"
-        ),
-    }
-    exact = router.metric("warmroute_exact_prediction_ratio")
-    mismatches = {
-        cause: round(count)
-        for cause in CAUSES
-        if (count := router.metric("warmroute_prediction_mismatches_total", cause=cause))
+        **{name: count - before[name] for name, count in counters(router).items()},
     }
     errors = [
         line
@@ -263,16 +183,10 @@ def findings(
         ("Failed", str(dict(traffic.failures) or 0), not traffic.failures),
         ("Streams open, median", f"{open_streams:,.0f}", open_streams >= streams),
         *((name, f"{count:,.0f}", count > 0) for name, count in counted.items()),
-        ("Of those, right", f"{exact:.1%}", True),
-        ("Mismatches of any basis", str(mismatches), True),
+        ("Event lag, median", f"{lag_s:.2f} s", True),
         ("Counts not at zero", str(left or "none"), not left),
         ("Errors in the log", str(errors[:3] or 0), not errors),
-        (
-            "Resident MiB, by fifth",
-            ", ".join(f"{mib:.0f}" for mib in resident),
-            growth_mib <= LEVEL_GROWTH * resident[2],
-        ),
-        ("Layout memo, MiB", ", ".join(f"{mib:.0f}" for mib in memo), True),
+        ("Resident MiB, by fifth", ", ".join(f"{mib:.0f}" for mib in resident), is_level),
     ]
 
 
@@ -281,10 +195,7 @@ def findings(
 @click.option("--streams", default=2000, show_default=True, type=click.IntRange(min=1))
 @click.option("--stream-seconds", default=6.0, show_default=True, type=click.FloatRange(min=0.1))
 def main(requests: int, streams: int, stream_seconds: float) -> None:
-    """Soak the router in faults, and exit with 1 unless it holds. Linux only.
-
-    Memory levels off once the engines' caches are full, so a short run fails that check.
-    """
+    """Soak the router in faults, and exit with 1 unless it holds. Linux only."""
     clients = round(streams * CLIENTS_PER_STREAM)
     if requests < 10 * clients:
         raise click.UsageError(f"{streams} streams take at least {10 * clients} requests")
@@ -295,9 +206,11 @@ def main(requests: int, streams: int, stream_seconds: float) -> None:
         renderer = engine(logs)
         router = Warmroute(urls(backends), logs, f"--render={renderer.url}")
         with running(*backends, renderer), running(router):
+            fill_memo(router)
+            before = counters(router)
             traffic = Traffic(router.url, requests, stream_seconds)
             samples = uvloop.run(drive(traffic, clients, router, backends, renderer))
-            rows = findings(traffic, samples, streams, router, backends)
+            rows = findings(traffic, samples, streams, router, backends, before)
         for name, value, is_good in rows:
             click.echo(f"{name:30}{value}{'' if is_good else '    <- FAILED'}")
         if not all(is_good for _, _, is_good in rows):

@@ -18,10 +18,10 @@ from router.policy.target import Target
 from router.protocol.layout import TOKEN_BYTES, Layout
 
 # A round is one request for each target. Seconds would mean different things on CPUs and GPUs.
-HALF_LIFE_ROUNDS = 200.0
+HALF_LIFE_ROUNDS = 50.0
 MAX_PREFIXES = 4096
 # A queue is often one long prompt, soon gone: it pays at most this share of a copy at a time.
-MAX_QUEUE_SHARE = 0.15
+MAX_QUEUE_SHARE = 0.3
 # A prefix that comes more than once a round, to a holder with this many times its rival's
 # requests and this many more, is making a hot spot. Each use then pays this share of a copy.
 HOT_RATIO, HOT_MARGIN, HOT_SHARE = 4, 6, 0.34

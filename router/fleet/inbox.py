@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncGenerator
 from time import monotonic
 
@@ -10,6 +11,8 @@ import zmq.asyncio
 
 # How long a flood of events may keep requests waiting, unless they fill the loop themselves.
 MIN_SLICE_S = 0.001
+# And how long when they do: streams and probes wait as well.
+MAX_SLICE_S = 0.1
 # A request takes several turns of the loop, and would meet a slice in each.
 TURNS_BETWEEN_SLICES = 6
 
@@ -35,16 +38,19 @@ async def _give_way(socket: object) -> float:
     """Returns the length of the next slice.
 
     Turns are long in a saturated router, and fixed slices would leave its index ever further
-    behind. So the sockets that are behind share up to half of the time. One stall is no saturation,
-    which is why the shortest turn counts.
+    behind. So the sockets that are behind share up to half of the time, and the longer the turns,
+    the fewer they wait for. One stall is no saturation, which is why the shortest turn counts.
     """
     _behind.add(socket)
     try:
-        turns_s = []
-        for _ in range(TURNS_BETWEEN_SLICES):
+        earned_s, shortest_s = 0.0, math.inf
+        for turns in range(1, TURNS_BETWEEN_SLICES + 1):
             started = monotonic()
             await asyncio.sleep(0)
-            turns_s.append(monotonic() - started)
-        return max(MIN_SLICE_S, min(turns_s) * TURNS_BETWEEN_SLICES / 2 / len(_behind))
+            shortest_s = min(shortest_s, monotonic() - started)
+            earned_s = shortest_s * turns / 2
+            if turns > 1 and earned_s >= MAX_SLICE_S:
+                break
+        return max(MIN_SLICE_S, min(earned_s, MAX_SLICE_S) / len(_behind))
     finally:
         _behind.remove(socket)

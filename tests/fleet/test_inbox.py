@@ -68,6 +68,13 @@ async def test_events_get_a_quarter_to_a_half_of_a_saturated_loop(clock, flooded
     assert 0.25 < sum(waits_s) / clock.now <= 0.5
 
 
+@pytest.mark.parametrize("sockets", [1, 4])
+@pytest.mark.parametrize("turn_s", [0.05, 0.2, 2])
+async def test_events_never_stop_a_saturated_loop_for_long(clock, flooded, sockets, turn_s):
+    waits_s = await waits_of_requests(clock, [flooded() for _ in range(sockets)], [turn_s] * 30)
+    assert inbox.MIN_SLICE_S * sockets * 2 < max(waits_s) < 0.25
+
+
 async def test_a_flood_keeps_its_slices_short_in_spite_of_stalls(clock, flooded):
     turns_s = itertools.islice(itertools.cycle([0.0001] * 4 + [0.1]), 100)
     waits_s = await waits_of_requests(clock, [flooded()], turns_s)

@@ -206,6 +206,8 @@ def bench(json_path: Path | None, html_path: Path | None, **options: Any) -> Non
     """
     if html_path and not importlib.util.find_spec("matplotlib"):
         raise click.UsageError("--html needs matplotlib: pip install 'warmroute[plots]'")
+    workload = None if options["workload"] in NAMES else Path(options["workload"])
+    _refuse_overwriting({"--workload": workload, "--json": json_path, "--html": html_path})
     _allow_many_sockets()
     try:
         plan = _plan(**options)
@@ -223,6 +225,13 @@ def bench(json_path: Path | None, html_path: Path | None, **options: Any) -> Non
         raise click.Abort from None
     if not all(step.succeeded for step in progress.steps):
         raise click.ClickException("a step measured no successful request")
+
+
+def _refuse_overwriting(paths: dict[str, Path | None]) -> None:
+    flags: dict[str, str] = {}
+    for flag, path in paths.items():
+        if path and (earlier := flags.setdefault(os.path.realpath(path), flag)) != flag:
+            raise click.UsageError(f"{earlier} and {flag} name the same file: {path}")
 
 
 def _plan(

@@ -100,6 +100,9 @@ async def test_a_step_with_no_success_fails_the_command():
         ("{url} --workload {file} --scale 2", "cannot resize"),
         ("{url} --workload {file} --working-set 2", "not for files"),
         ("{url} --json {file}/results.json", "cannot write"),
+        ("{url} --workload {file} --json {file}", "--workload and --json name the same file"),
+        ("{url} --workload {file} --html {file}", "--workload and --html name the same file"),
+        ("{url} --json {file}.x --html {file.parent}/./mine.jsonl.x", "--json and --html name"),
     ],
 )
 def test_bad_arguments_are_refused_by_name(tmp_path, arguments, cause):

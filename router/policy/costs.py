@@ -42,6 +42,8 @@ MEMORY_WEIGHT, MEMORY_FULL, OVERFILL_WEIGHT = 2.0, 0.98, 8.0
 EVICTION, EVICTION_PER_SCARCITY = 0.3, 6.0
 # Balance fades as the crowd grows, since the load terms then spread the requests.
 BALANCE, BALANCE_FADE, MAX_INTAKE_SHARE = 0.5, 30.0, 2.0
+# Intake beyond that share still counts a little, or the first of such targets would get every tie.
+TIE_BREAK = 1e-6
 # An encoder hit that saves this share of a request's work outweighs balance.
 ENCODER_HIT_SHARE = 0.1
 
@@ -101,7 +103,9 @@ class Pricer:
             if has_media:
                 encode = encode_work(target, prompt, hit.tokens, prompt.known_tokens)
                 own_s += encode * fleet.encode * speed.encode
-            intake = target.intake if target.intake < most_intake else most_intake
+            intake = target.intake
+            if intake > most_intake:
+                intake = most_intake + TIE_BREAK * (intake - most_intake)
             balance_s = balance * intake * intake
             running = target.in_flight + target.foreign
             weight = base_weight + OTHER_REPLY_WEIGHT * running

@@ -65,7 +65,8 @@ class Rents:
         paid_s, shared, age, last_ending = 0.0, holder.hit.tokens, 0.0, None
         if rent := self._recent.get(key) or self._earlier.get(key):
             age, last_ending = rounds - rent.at_round, rent.last_ending
-            paid_s = rent.paid_s * 0.5 ** (age / HALF_LIFE_ROUNDS)
+            # A prefix that comes every round is a whole target's share, and keeps all its rent.
+            paid_s = rent.paid_s * 0.5 ** (max(0.0, age - 1) / HALF_LIFE_ROUNDS)
             if rent.shared_tokens < shared:
                 shared = rent.shared_tokens
         copy_s = prefill_work(start, shared) * (
@@ -79,7 +80,9 @@ class Rents:
         imbalance_s = max(0.0, holder.balance_s - rival.balance_s)
         credit_s = min(paid_s, copy_s + (imbalance_s if shared == holder.hit.tokens else 0.0))
         rival.cost += imbalance_s - credit_s
-        ending = hash(prompt.layout.tokens[-_ENDING_BYTES:]) + prompt.total_tokens
+        ending = prompt.request_key or (
+            hash(prompt.layout.tokens[-_ENDING_BYTES:]) + prompt.total_tokens
+        )
         if rival.cost < holder.cost:
             choice.quote, paid_s = rival, 0.0
         else:

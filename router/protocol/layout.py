@@ -55,6 +55,7 @@ class Prompt(msgspec.Struct, frozen=True, gc=False):
     known_tokens: int
     total_tokens: int
     exact: bool
+    request_key: int = 0  # of an estimate, whose layout is another request's
 
     @classmethod
     def whole(cls, layout: Layout) -> "Prompt":

@@ -28,16 +28,15 @@ class Habits:
     text_unit_s: float | None = None
     media_unit_s: float | None = None
 
-    def guess(self, outline: Outline, overlap: Overlap | None) -> Prompt:
+    def guess(self, outline: Outline, overlap: Overlap | None, request_key: int = 0) -> Prompt:
         text_bytes, items = outline.text_bytes, len(outline.media_at)
         if overlap:
             text_bytes, items = text_bytes - overlap.text_bytes, items - overlap.items
         rest = max(1, int(text_bytes * self.tokens_per_byte + items * self.tokens_per_item))
         if not overlap:
             return Prompt.unknown(rest)
-        return Prompt(
-            overlap.layout, int(overlap.tokens * self.trust), overlap.tokens + rest, False
-        )
+        known = int(overlap.tokens * self.trust)
+        return Prompt(overlap.layout, known, overlap.tokens + rest, False, request_key)
 
     def render_seconds(self, outline: Outline) -> float:
         """Low until it has been measured, so that it gets measured."""

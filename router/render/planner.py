@@ -117,10 +117,10 @@ class Planner:
                 sampled = self._is_sampled(now)
                 return Finding(prompt, "memo", wants_render=sampled, may_render=sampled)
         outline = request.outline()
-        finding = self._estimate(group, outline)
+        finding = self._estimate(group, outline, request.key)
         if finding.source == "skipped" and has_choice and (earlier := self._extended(group, job)):
             await earlier.wait(self._deadline_s(group, outline))
-            finding = self._estimate(group, outline)
+            finding = self._estimate(group, outline, request.key)
             finding.awaited_earlier = True
         if outline.has_remote_media and not self._settings.media_urls:
             return finding
@@ -130,9 +130,9 @@ class Planner:
         deadline_s = self._weigh(job, group, part, finding, has_choice)
         return await self._wait(job, group, part, finding, deadline_s) if deadline_s else finding
 
-    def _estimate(self, group: Group, outline: Outline) -> Finding:
+    def _estimate(self, group: Group, outline: Outline, request_key: int) -> Finding:
         overlap = self.memo.overlap(group, outline)
-        guess = self._habits[group].guess(outline, overlap)
+        guess = self._habits[group].guess(outline, overlap, request_key)
         extends = overlap and (overlap.is_whole or 2 * overlap.tokens >= guess.total_tokens)
         return Finding(guess, "extension" if extends else "skipped", overlap)
 

@@ -37,7 +37,7 @@ def test_cold_prompts_take_turns(pace):
 
 
 @PACES
-@pytest.mark.parametrize("size", [2, 4, 8])
+@pytest.mark.parametrize("size", [2, 4, 8, 64])
 @pytest.mark.parametrize("shared", [32, 200, 500])
 def test_a_system_prompt_does_not_pin_requests_that_come_one_at_a_time(pace, size, shared):
     fleet, system = Fleet(size), text(shared)
@@ -45,7 +45,14 @@ def test_a_system_prompt_does_not_pin_requests_that_come_one_at_a_time(pace, siz
     assert max(counts) <= 1.5 * 6
 
 
-@pytest.mark.parametrize("size", [2, 4, 8])
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_long_system_prompt_with_short_questions_spreads_in_the_end(size):
+    fleet, system = Fleet(size), text(4000)
+    chosen = [fleet.serve(system + text(20)) for _ in range(500 * size)]
+    assert max(fleet.counts(chosen[-100 * size :])) <= 1.5 * 100
+
+
+@pytest.mark.parametrize("size", [2, 4, 8, 64])
 def test_a_system_prompt_does_not_pin_a_burst(size):
     fleet, system = Fleet(size), text(500)
     fleet.hold(fleet.targets[0], system)

@@ -279,6 +279,19 @@ async def test_conversations_that_arrive_midway_find_their_holders(start_fleet):
         assert (reply.backend, reply.predicted) == (backends[number % 2].url, 720)
 
 
+async def test_questions_of_one_length_are_not_taken_for_repeats(start_fleet, monkeypatch):
+    # Without renders, all have the same estimate: the system prompt and a length.
+    monkeypatch.setattr(planner, "SAMPLE_EVERY", 1000)
+    router, renderer, _ = await start_fleet()
+    system, chosen = {"role": "system", "content": words(1000)}, set()
+    for number in range(100, 200):
+        body = chat(f"{number} " * 30)
+        body["messages"].insert(0, system)
+        chosen.add((await router.post(body)).backend)
+    assert renderer.count("render") == 1
+    assert len(chosen) == 2
+
+
 async def test_new_conversations_behind_a_known_system_prompt_never_wait(start_fleet):
     router, *_ = await start_fleet()
     for number in range(8):

@@ -4,7 +4,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from operator import lt
 from pathlib import Path
+from statistics import fmean
 
 import click
 
@@ -37,14 +39,15 @@ SIMULATED = (
     (Traffic(Synthetic("agents"), Rate(30), 16, warmup_s=7, duration_s=15), 65_536),
 )
 REAL_CACHE_TOKENS = 16_384
+# Each with its number of seeds. On text the routers are close, so one seed would decide nothing.
 REAL = (
-    Traffic(Synthetic("images", 12, scale=0.25), Rate(1.5), 4, warmup_s=15, duration_s=45),
-    Traffic(Synthetic("chat", 12), Rate(4), 4, warmup_s=10, duration_s=35),
+    (Traffic(Synthetic("images", 12, scale=0.25), Rate(1.5), 4, warmup_s=15, duration_s=45), 1),
+    (Traffic(Synthetic("chat", 12), Rate(4), 4, warmup_s=10, duration_s=35), 5),
 )
 TENSORS_CACHE_TOKENS = 65_536
 TENSORS = Traffic(Synthetic("images", 2), Concurrency(16), 4, warmup_s=20, duration_s=25)
 
-Outcomes = dict[str, dict[str, Outcome]]  # by workload, then by router
+Outcomes = dict[str, dict[str, list[Outcome]]]  # by workload, router and seed
 
 
 def _kv_aware_flags(engines: Sequence[Server], model: str, block_tokens: int) -> list[str]:
@@ -108,21 +111,23 @@ def on_simulated_engines(logs: Path, scale: float, seed: int) -> None:
         for name in _turns(number):
             with simulated_engines(SIMULATED_ENGINES, cache_tokens, logs) as engines:
                 outcome = _step(name, _seeded(traffic, seed), engines, False, logs, scale)
-            outcomes.setdefault(traffic.workload.name, {})[name] = outcome
+            outcomes.setdefault(traffic.workload.name, {})[name] = [outcome]
     _report(outcomes, "live-simulated" if scale == 1 else None, "simulated engines")
 
 
 def on_real_engines(logs: Path, scale: float, seed: int) -> None:
     outcomes: Outcomes = {}
     with real_engines(REAL_CACHE_TOKENS, logs) as engines:
-        for number, traffic in enumerate(REAL):
+        for number, (traffic, seeds) in enumerate(REAL):
             for engine in engines:  # its first requests are slow
                 traffic.send("warm-up", engine.url, VISION.name, 0.05)
-            for name in _turns(number):
-                for engine in engines:
-                    engine.reset_prefix_cache()
-                outcome = _step(name, _seeded(traffic, seed), engines, True, logs, scale)
-                outcomes.setdefault(traffic.workload.name, {})[name] = outcome
+            by_router = outcomes[traffic.workload.name] = {name: [] for name in ROUTERS}
+            for repeat in range(seeds):
+                seeded = _seeded(traffic, seed + repeat)
+                for name in _turns(number + repeat):
+                    for engine in engines:
+                        engine.reset_prefix_cache()
+                    by_router[name].append(_step(name, seeded, engines, True, logs, scale))
     _report(outcomes, "live-real" if scale == 1 else None, "real vLLM")
 
 
@@ -131,14 +136,19 @@ def _report(outcomes: Outcomes, plot_name: str | None, engines: str) -> None:
     hits: dict[str, dict[str, float]] = {workload: {} for workload in outcomes}
     means: dict[str, dict[str, float]] = {workload: {} for workload in outcomes}
     for workload, by_router in outcomes.items():
+        ours = [one.ttft_s.mean for one in by_router["warmroute"]]
         for name in ROUTERS:
-            outcome = by_router[name]
-            ttft = outcome.ttft_s
-            times = (f"{1000 * seconds:,.0f}" for seconds in (ttft.mean, ttft.p50, ttft.p95))
-            rows.append([workload, name, f"{outcome.requests}", f"{outcome.hit_rate:.1%}", *times])
-            hits[workload][name] = outcome.hit_rate
-            means[workload][name] = ttft.mean / by_router["warmroute"].ttft_s.mean
-    print_table(["Workload", "Router", "Requests", "Hit rate", "Mean TTFT, ms", "p50", "p95"], rows)
+            runs = by_router[name]
+            hits[workload][name] = hit_rate = fmean(one.hit_rate for one in runs)
+            theirs = [one.ttft_s.mean for one in runs]
+            means[workload][name] = fmean(theirs) / fmean(ours)
+            times_s = [theirs, [one.ttft_s.p50 for one in runs], [one.ttft_s.p95 for one in runs]]
+            times = (f"{1000 * fmean(seconds):,.0f}" for seconds in times_s)
+            requests = sum(one.requests for one in runs)
+            led = "" if name == "warmroute" else f"{sum(map(lt, ours, theirs))} of {len(runs)}"
+            rows.append([workload, name, f"{requests}", f"{hit_rate:.1%}", *times, led])
+    head = ["Workload", "Router", "Requests", "Hit rate", "Mean TTFT, ms", "p50", "p95"]
+    print_table([*head, "Seeds won by warmroute"], rows)
     if plot_name:
         panels = [
             Panel(f"Hit rate, {engines}", hits, "{:.0%}"),
@@ -190,7 +200,7 @@ PARTS = {
     type=click.FloatRange(0.1),
     help="Multiplies the length of each step. Only 1 writes the plots.",
 )
-@click.option("--seed", default=0, help="Of the lengths and arrival times.")
+@click.option("--seed", default=0, help="Of the lengths and arrival times; the first, if several.")
 def main(parts: Sequence[str], time_scale: float, seed: int) -> None:
     """Compare routers on live engines."""
     with log_folder() as logs:

@@ -193,7 +193,7 @@ def findings(
 @click.command()
 @click.option("--requests", default=100_000, show_default=True, type=click.IntRange(min=1000))
 @click.option("--streams", default=2000, show_default=True, type=click.IntRange(min=1))
-@click.option("--stream-seconds", default=6.0, show_default=True, type=click.FloatRange(min=0.1))
+@click.option("--stream-seconds", default=9.0, show_default=True, type=click.FloatRange(min=0.1))
 def main(requests: int, streams: int, stream_seconds: float) -> None:
     """Soak the router in faults, and exit with 1 unless it holds. Linux only."""
     clients = round(streams * CLIENTS_PER_STREAM)

@@ -1,7 +1,7 @@
 """A prediction from dispatch to reply: it claims the prompt, is checked, and mends the index."""
 
 from router.cache.backend import BackendCache
-from router.cache.index import EVENT_TRAIL_S, CacheIndex, Hit
+from router.cache.index import EVENT_TRAIL_S, CacheIndex, Hit, readable_blocks
 from router.cache.keys import layout_key
 from router.cache.orphans import KEEP_ORPHANS_S
 from router.cache.tree import Claim, Holding, Path
@@ -65,7 +65,12 @@ class Forecast:
         blocks = cache.geometry.full_blocks(prompt.known_tokens)
         if blocks * block_tokens <= hit.gpu_tokens + hit.pending_tokens:
             return None
-        return cache.claim(prompt.layout, blocks, hit.gpu_tokens // block_tokens)
+        held = hit.gpu_tokens // block_tokens
+        # Even the longest hit may stop short of the last block. Repeats must not pile up claims.
+        longest = readable_blocks(prompt, cache.geometry) - cache.drops_last_block
+        if held == longest and cache.holds(prompt.layout, blocks):
+            return None
+        return cache.claim(prompt.layout, blocks, held)
 
     def learn(self, layout: Layout, now: float) -> None:
         """For a layout that was rendered after the dispatch, and perhaps after the reply."""

@@ -40,6 +40,21 @@ def test_a_claim_ends_with_its_last_store(rig):
     assert rig.blocks(P) == 0
 
 
+@pytest.mark.parametrize(("extra", "drops_last_block"), [(0, False), (0, True), (1, True)])
+def test_a_held_prompt_is_not_claimed_though_its_hit_ends_early(rig, extra, drops_last_block):
+    layout = layout_of(span(1, 6, extra=extra))
+    rig.cache.drops_last_block = drops_last_block
+    rig.store(layout)
+    rig.send(layout)
+    assert not rig.cache.claims
+
+
+def test_a_last_block_that_no_hit_could_cover_is_claimed_if_it_is_new(rig):
+    rig.store(P, stop=5)
+    rig.send(layout_of(span(1, 6)))
+    assert rig.hit(P).pending_tokens == BLOCK
+
+
 def test_a_failed_request_leaves_nothing(rig):
     forecast = rig.send(P)
     forecast.close(False, rig.now)

@@ -62,6 +62,11 @@ class Body:
             message = "The router has too many request bodies in memory. Try again shortly."
             raise ApiError(429, "memory_full", message).with_header("Retry-After", 1)
 
+    @property
+    def is_in_the_way(self) -> bool:
+        """Keeping it might soon get another request refused."""
+        return 2 * self._stats.body_bytes > self._limits.total_body_bytes
+
     def replace(self, pieces: list[bytes]) -> None:
         self.release()
         self.pieces, self.size = pieces, sum(map(len, pieces))

@@ -137,8 +137,8 @@ class Delivery:
             stats.first_token_s.observe(now - call.story.received_at)
             leg.booking.first_token(now)
             self._parts.binder.look_again()
-        if not leg.note_computed():
-            call.let_go_of_body()
+        leg.note_computed()
+        leg.let_go_of_body()
         return False
 
     def _outcome(self, relay: Relay) -> str:

@@ -1,5 +1,6 @@
 """A request's stay on one backend, from its booking to the account of how it went."""
 
+import asyncio
 import time
 
 from router.admin.journal import Decision
@@ -25,6 +26,7 @@ class Leg:
         "_follow_up",
         "_is_open",
         "_layout",
+        "_letting_go",
         "_parts",
         "_started_at",
         "_trusts_urls",
@@ -52,6 +54,7 @@ class Leg:
         self._call = call
         self._finding = finding
         self._follow_up: FollowUp | None = None
+        self._letting_go: asyncio.TimerHandle | None = None
         self._is_open = True
         self._started_at = time.monotonic()
         self._candidates = candidates
@@ -78,21 +81,35 @@ class Leg:
                 self._parts.planner, job, part, finding, self.booking, backend
             )
 
-    def note_computed(self) -> bool:
-        """The engine is past the prompt. Returns whether a render may still need the body."""
+    def note_computed(self) -> None:
+        """The engine is past the prompt."""
+        if self._follow_up:
+            self._follow_up.look()
+
+    def let_go_of_body(self) -> None:
+        """At once, unless the request's events may yet call for a render and memory is plenty."""
         follow_up = self._follow_up
-        if follow_up:
-            follow_up.on_first_byte()
-            if follow_up.needs_body:
-                return True
-        self._follow_up = None
-        return False
+        if follow_up and follow_up.needs_body and not self._call.body.is_in_the_way:
+            loop = asyncio.get_running_loop()
+            self._letting_go = loop.call_later(follow_up.patience_s, self._look_and_let_go)
+        else:
+            self._let_go()
+
+    def _look_and_let_go(self) -> None:
+        self.note_computed()
+        self._let_go()
+
+    def _let_go(self) -> None:
+        self._follow_up = self._letting_go = None
+        self._call.let_go_of_body()
 
     def close(self, outcome: str, served: bool = False, usage: Usage | None = None) -> None:
         """Only the first call counts."""
         if not self._is_open:
             return
         self._is_open = False
+        if self._letting_go:
+            self._letting_go.cancel()
         parts, backend = self._parts, self.place.backend
         stats = parts.stats.backends[backend.url]
         try:

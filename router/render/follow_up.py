@@ -12,6 +12,7 @@ from router.render.planner import Finding, Planner
 
 # By then the events of a request that has been answered are in.
 LAST_LOOK_S = 0.25
+SLOW_TOKEN_S = 0.1
 
 
 class FollowUp:
@@ -41,12 +42,18 @@ class FollowUp:
         cache = self._booking.target.cache
         return self._finding.may_render and (cache.missed_events or bool(cache.orphans))
 
-    def on_first_byte(self) -> None:
+    @property
+    def patience_s(self) -> float:
+        """After the first token. If the prompt filled no new block, the output has to fill one."""
+        return LAST_LOOK_S + SLOW_TOKEN_S * self._booking.target.cache.geometry.block_tokens
+
+    def look(self) -> None:
+        """For when the engine is past the prompt."""
         self._look(may_start=True)
 
     def on_served(self) -> None:
         if self.needs_body:
-            asyncio.get_running_loop().call_later(LAST_LOOK_S, self._look, True)
+            asyncio.get_running_loop().call_later(LAST_LOOK_S, self.look)
 
     def _look(self, may_start: bool) -> None:
         finding, target = self._finding, self._booking.target

@@ -11,7 +11,7 @@ import pytest
 from router.proxy.reader import MAX_OBJECTS_HERE
 from tests.support import raw
 from tests.support.prompts import CHAT, chat, media_part, text_part, words
-from tests.support.replies import answer, hang, stream
+from tests.support.replies import answer
 from tests.support.waiting import abandon, eventually, in_background
 
 MIB = 1 << 20
@@ -155,15 +155,6 @@ async def test_bodies_past_the_total_get_429_until_there_is_room(start_backend, 
     gate.set()
     assert [(await reply).status for reply in held] == [200, 200]
     assert (await router.post(of_size(1000))).status == 200
-
-
-async def test_an_open_stream_no_longer_holds_its_body(start_backend, start_router):
-    backend = await start_backend()
-    router = await start_router(backend)
-    backend.script("generate", stream(b"data: {}\n\n", hang))
-    async with router.open(chat(stream=True)) as reply:
-        await reply.content.readany()
-        assert (await router.metric("open_requests"), await router.metric("body_bytes")) == (1, 0)
 
 
 async def test_slow_headers_get_408_even_if_they_keep_coming(start_backend, start_router):

@@ -8,11 +8,10 @@ import asyncio
 from collections.abc import Mapping
 
 import zmq
-import zmq.asyncio
 
 from router.fleet.backend import Backend
 from router.fleet.fleet import Fleet
-from router.fleet.inbox import messages
+from router.fleet.inbox import event_context, messages
 from router.protocol.encoder_events import decode_encoder_batch
 from router.tasks import cancel_all
 
@@ -25,7 +24,7 @@ _LOOK_FOR_RANKS_S = 1.0
 class EncoderEvents:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._context = zmq.asyncio.Context()
+        self._context = event_context()
         self._tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
 
     async def follow(self, endpoints: Mapping[str, str]) -> None:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import aiohttp
-import zmq.asyncio
+import zmq
 
 from router.cache.index import CacheIndex
 from router.fleet.backend import Backend, Intervals, Links
 from router.fleet.identity import Group
+from router.fleet.inbox import event_context
 from router.fleet.rank import Rank
 from router.policy.target import EngineReport, Target
 from router.protocol.errors import ApiError
@@ -66,7 +67,7 @@ class Fleet:
         self._unlisted = Route()  # backends that would not list their models, so may serve any
         self.via = f"1.1 warmroute-{secrets.token_hex(8)}"
         self._refresh_at = 0.0
-        self._events = zmq.asyncio.Context()
+        self._events = event_context()
         self._events.set(zmq.MAX_SOCKETS, _MAX_EVENT_SOCKETS)
         self._links = Links(
             session, credentials, self._events, index, self._rebuild, on_report, self.via, intervals

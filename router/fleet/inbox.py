@@ -15,8 +15,17 @@ MIN_SLICE_S = 0.001
 MAX_SLICE_S = 0.1
 # A request takes several turns of the loop, and would meet a slice in each.
 TURNS_BETWEEN_SLICES = 6
+# libzmq takes this option in any build, but names it in its draft API alone.
+ZERO_COPY_RECV = 10
 
 _behind: set[object] = set()  # the sockets that are between two slices
+
+
+def event_context() -> zmq.asyncio.Context:
+    """With zero copy, each queued message pins an 18 kB buffer, which malloc then keeps."""
+    context = zmq.asyncio.Context()
+    context.set(ZERO_COPY_RECV, 0)
+    return context
 
 
 async def messages(

@@ -79,3 +79,16 @@ async def test_a_flood_keeps_its_slices_short_in_spite_of_stalls(clock, flooded)
     turns_s = itertools.islice(itertools.cycle([0.0001] * 4 + [0.1]), 100)
     waits_s = await waits_of_requests(clock, [flooded()], turns_s)
     assert inbox.MIN_SLICE_S <= max(waits_s) < inbox.MIN_SLICE_S + MESSAGE_S
+
+
+async def test_queued_events_pin_no_receive_buffers(start_backend, start_router, monkeypatch):
+    zero_copy, open_socket = set(), zmq.asyncio.Context.socket
+
+    def spy(context, kind, *args, **options):
+        if kind in (zmq.SUB, zmq.DEALER):
+            zero_copy.add((kind, context.get(inbox.ZERO_COPY_RECV)))
+        return open_socket(context, kind, *args, **options)
+
+    monkeypatch.setattr(zmq.asyncio.Context, "socket", spy)
+    await start_router(await start_backend())
+    assert zero_copy == {(zmq.SUB, 0), (zmq.DEALER, 0)}

@@ -48,17 +48,27 @@ def engine(logs: Path, *flags: str) -> Program:
     return Program([sys.executable, "-m", "bench.soak_engine", *ports, *flags], int(ports[0]), logs)
 
 
-def fill_memo(router: Warmroute) -> None:
-    """As in a router that has run for long. Until it is full, its growth would hide any other."""
+def age_memo(router: Warmroute) -> None:
+    """As in a router that has run for long. Until then, the memo's growth would hide any other.
+
+    Full is not enough: its hash table doubles once more when old entries start to give way.
+    """
     sent, size = 0, 0.0
     while size < 0.99 * MAX_MEMO_BYTES:
-        traffic = Traffic(router.url, FILL_REQUESTS, FILL_STREAM_S)
-        uvloop.run(traffic.run(FILL_CLIENTS))
+        sent += send_quickly(router, FILL_REQUESTS)
         before, size = size, router.metric("warmroute_memo_bytes")
-        if traffic.failures or size <= before:
-            raise BenchmarkError(f"the memo did not fill; failures: {dict(traffic.failures)}")
-        sent += traffic.sent
+        if size <= before:
+            raise BenchmarkError("the memo did not fill")
         click.echo(f"{sent:,} sent to fill the memo, {size / MIB:.0f} MiB", err=True)
+    click.echo(f"{send_quickly(router, sent):,} sent to turn it over", err=True)
+
+
+def send_quickly(router: Warmroute, requests: int) -> int:
+    traffic = Traffic(router.url, requests, FILL_STREAM_S)
+    uvloop.run(traffic.run(FILL_CLIENTS))
+    if traffic.failures:
+        raise BenchmarkError(f"requests failed before any fault: {dict(traffic.failures)}")
+    return traffic.sent
 
 
 async def kill_backends(traffic: Traffic, backends: Sequence[Program]) -> None:
@@ -206,7 +216,7 @@ def main(requests: int, streams: int, stream_seconds: float) -> None:
         renderer = engine(logs)
         router = Warmroute(urls(backends), logs, f"--render={renderer.url}")
         with running(*backends, renderer), running(router):
-            fill_memo(router)
+            age_memo(router)
             before = counters(router)
             traffic = Traffic(router.url, requests, stream_seconds)
             samples = uvloop.run(drive(traffic, clients, router, backends, renderer))

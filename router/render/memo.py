@@ -3,13 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from itertools import repeat
 
 from router.protocol.layout import Layout, Prompt
 from router.protocol.outline import Outline
 
 MAX_MEMO_BYTES = 128 << 20
 _ENTRY_BYTES, _MARK_BYTES, _MEDIA_BYTES = 1024, 100, 256
+# A dict whose keys turn over is rebuilt again and again. With all marks in one, that stops the loop
+# for tens of milliseconds, and malloc keeps the old 20 MiB table beside the new one.
+_SHARDS = 251
 
 
 @dataclass(slots=True, eq=False)
@@ -53,7 +55,8 @@ class Memo:
         self.size_bytes = 0
         self._max_bytes = max_bytes
         self._entries: OrderedDict[tuple[Hashable, int], Entry] = OrderedDict()
-        self._marks: dict[Hashable, dict[int, Entry]] = {}  # by group; the latest entry wins
+        # By group, shard and digest. The latest entry wins.
+        self._marks: dict[Hashable, list[dict[int, Entry]]] = {}
 
     def get(self, group: Hashable, key: int, now: float) -> Prompt | None:
         entry = self._entries.get((group, key))
@@ -63,9 +66,12 @@ class Memo:
         return entry.prompt
 
     def overlap(self, group: Hashable, outline: Outline) -> Overlap | None:
-        marks = self._marks.get(group, {})
-        for mark in reversed(range(len(outline.digests))):
-            if entry := marks.get(outline.digests[mark]):
+        shards, digests = self._marks.get(group), outline.digests
+        if shards is None:
+            return None
+        for mark in reversed(range(len(digests))):
+            digest = digests[mark]
+            if entry := shards[digest % _SHARDS].get(digest):
                 layout = entry.prompt.layout
                 text_bytes, items = outline.positions[mark]
                 is_whole = mark + 1 == len(entry.digests)
@@ -86,7 +92,11 @@ class Memo:
             Prompt.whole(layout), expires_at, digests, outline.text_bytes, outline.media_at, size
         )
         self._entries[group, key] = entry
-        self._marks.setdefault(group, {}).update(zip(digests, repeat(entry)))
+        if group not in self._marks:
+            self._marks[group] = [{} for _ in range(_SHARDS)]
+        shards = self._marks[group]
+        for digest in digests:
+            shards[digest % _SHARDS][digest] = entry
         self.size_bytes += size
         while self.size_bytes > self._max_bytes:
             self.forget(*next(iter(self._entries)))
@@ -94,7 +104,8 @@ class Memo:
     def forget(self, group: Hashable, key: int) -> None:
         if entry := self._entries.pop((group, key), None):
             self.size_bytes -= entry.size_bytes
-            marks = self._marks[group]
+            shards = self._marks[group]
             for digest in entry.digests:
+                marks = shards[digest % _SHARDS]
                 if marks.get(digest) is entry:
                     del marks[digest]

@@ -1,7 +1,10 @@
 import json
 import math
+import random
+import tracemalloc
 
 from router.protocol.layout import Layout, MediaItem, pack_tokens
+from router.protocol.outline import Outline
 from router.protocol.request import Caller, read_request
 from router.render.habits import learn_gain, shared_tokens
 from router.render.memo import Memo
@@ -36,6 +39,23 @@ def test_it_stays_within_its_bytes_and_keeps_what_is_used():
     for key in (used, *keys):
         memo.forget("g", key)
     assert memo.size_bytes == 0
+
+
+def test_turnover_never_rebuilds_a_large_table():
+    memo, chance, layout = Memo(max_bytes=2 << 20), random.Random(0), Layout(tokens(10))
+    largest_rise = 0
+    tracemalloc.start()
+    try:
+        for key in range(2000):
+            outline = Outline([chance.getrandbits(64) for _ in range(32)])
+            tracemalloc.reset_peak()
+            before, _ = tracemalloc.get_traced_memory()
+            memo.put("g", key, outline, layout, math.inf)
+            largest_rise = max(largest_rise, tracemalloc.get_traced_memory()[1] - before)
+    finally:
+        tracemalloc.stop()
+    assert memo.get("g", 1000, 0) is None
+    assert largest_rise < memo.size_bytes / 10
 
 
 def test_groups_share_nothing():

@@ -16,6 +16,7 @@ from router.render.planner import Finding
 
 # Earlier engines ignore the rank header on Responses.
 _PINS_RESPONSES = (0, 35)
+LOOK_EVERY_S = 1.0
 
 
 class Leg:
@@ -86,22 +87,20 @@ class Leg:
         if self._follow_up:
             self._follow_up.look()
 
-    def let_go_of_body(self) -> None:
+    def let_go_of_body(self, waited_s: float = 0.0) -> None:
         """At once, unless the request's events may yet call for a render and memory is plenty."""
-        follow_up = self._follow_up
-        if follow_up and follow_up.needs_body and not self._call.body.is_in_the_way:
+        call, follow_up = self._call, self._follow_up
+        must_yield = call.request.streamed and call.body.is_in_the_way
+        if follow_up and not must_yield and follow_up.awaits_events(self.place.rank, waited_s):
             loop = asyncio.get_running_loop()
-            self._letting_go = loop.call_later(follow_up.patience_s, self._look_and_let_go)
+            self._letting_go = loop.call_later(LOOK_EVERY_S, self._look_again, waited_s)
         else:
-            self._let_go()
+            self._follow_up = self._letting_go = None
+            call.let_go_of_body()
 
-    def _look_and_let_go(self) -> None:
+    def _look_again(self, waited_s: float) -> None:
         self.note_computed()
-        self._let_go()
-
-    def _let_go(self) -> None:
-        self._follow_up = self._letting_go = None
-        self._call.let_go_of_body()
+        self.let_go_of_body(waited_s + LOOK_EVERY_S)
 
     def close(self, outcome: str, served: bool = False, usage: Usage | None = None) -> None:
         """Only the first call counts."""

@@ -5,6 +5,7 @@ import time
 
 from router.fleet.backend import Backend
 from router.fleet.fleet import GroupRoute
+from router.fleet.rank import Rank
 from router.policy.booking import Booking
 from router.protocol.layout import Layout
 from router.render.job import Job
@@ -42,10 +43,11 @@ class FollowUp:
         cache = self._booking.target.cache
         return self._finding.may_render and (cache.missed_events or bool(cache.orphans))
 
-    @property
-    def patience_s(self) -> float:
-        """After the first token. If the prompt filled no new block, the output has to fill one."""
-        return LAST_LOOK_S + SLOW_TOKEN_S * self._booking.target.cache.geometry.block_tokens
+    def awaits_events(self, rank: Rank, waited_s: float) -> bool:
+        """Since the first token. If the prompt filled no new block, the output has to fill one."""
+        due_s = LAST_LOOK_S + SLOW_TOKEN_S * rank.target.cache.geometry.block_tokens
+        are_unread = rank.events == "replaying" or waited_s < due_s + rank.counts.lag_s
+        return self.needs_body and are_unread
 
     def look(self) -> None:
         """For when the engine is past the prompt."""

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import re
-from collections import OrderedDict
 from collections.abc import Mapping
 from urllib.parse import quote
 
@@ -29,7 +28,9 @@ class Owners:
         self._fleet = fleet
         self._session = session
         # By caller too, since a client may choose its response's id.
-        self._urls: OrderedDict[tuple[int, str], str] = OrderedDict()
+        # Hashes in two generations take a quarter of the memory of ids in order of age.
+        self._recent: dict[int, str] = {}
+        self._earlier: dict[int, str] = {}
 
     def note(self, scope: int, first_piece: bytes, url: str) -> None:
         if found := _ID_IN_REPLY.search(first_piece, 0, 1024):
@@ -37,16 +38,16 @@ class Owners:
                 self._remember((scope, msgspec.json.decode(found[1])), url)
 
     def _remember(self, key: tuple[int, str], url: str) -> None:
-        self._urls[key] = url
-        if len(self._urls) > MAX_REMEMBERED:
-            self._urls.popitem(last=False)
+        if 2 * len(self._recent) >= MAX_REMEMBERED:
+            self._earlier, self._recent = self._recent, {}
+        self._recent[hash(key)] = url
 
     async def find(
         self, scope: int, response_id: str, headers: Mapping[str, str]
     ) -> Backend | None:
         """None if no backend has it, so that any may say so. Raises ApiError."""
-        backends = self._fleet.backends
-        if owner := backends.get(self._urls.get((scope, response_id), "")):
+        backends, key = self._fleet.backends, hash((scope, response_id))
+        if owner := backends.get(self._recent.get(key) or self._earlier.get(key, "")):
             return owner
         if not _CAN_ASK_FOR(response_id):
             return None

@@ -2,6 +2,7 @@
 
 import pytest
 
+from router.proxy import owners
 from tests.support.prompts import RESPONSES, body_for
 from tests.support.replies import answer, hang
 from tests.support.waiting import eventually
@@ -42,6 +43,22 @@ async def test_continuing_reading_and_cancelling_reach_the_owner(
     others = sum(backend.count("stored") for backend in backends if backend is not owner)
     assert others == 0 if replica == "same" else others <= 2
     await router.drained()
+
+
+async def test_recent_owners_are_remembered_and_old_ones_are_asked_for(
+    start_backend, start_router, monkeypatch
+):
+    monkeypatch.setattr(owners, "MAX_REMEMBERED", 4)
+    backend = await start_backend()
+    router = await start_router(backend)
+    for _ in range(5):
+        await router.post(NEW, RESPONSES)
+    searches = []
+    for name in reversed(list(backend.responses)[1:]):
+        before = backend.count("stored")
+        assert (await router.get(f"{RESPONSES}/{name}")).status == 200
+        searches.append(backend.count("stored") - before - 1)
+    assert searches == [0, 0, 0, 1]
 
 
 async def test_a_hung_backend_does_not_hold_up_the_search(backends, start_router):

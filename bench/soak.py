@@ -51,7 +51,7 @@ def engine(logs: Path, *flags: str) -> Program:
 def age_memo(router: Warmroute) -> None:
     """As in a router that has run for long. Until then, the memo's growth would hide any other.
 
-    Full is not enough: its hash table doubles once more when old entries start to give way.
+    Full is not enough: its hash tables double once more when old entries start to give way.
     """
     sent, size = 0, 0.0
     while size < 0.99 * MAX_MEMO_BYTES:

@@ -109,3 +109,5 @@ class Memo:
                 marks = shards[digest % _SHARDS]
                 if marks.get(digest) is entry:
                     del marks[digest]
+                    if not marks:
+                        marks.clear()  # frees the table, since its group may have left for good

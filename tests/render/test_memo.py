@@ -58,6 +58,22 @@ def test_turnover_never_rebuilds_a_large_table():
     assert largest_rise < memo.size_bytes / 10
 
 
+def test_a_group_that_left_takes_no_memory_once_its_entries_are_gone():
+    memo, chance, layout = Memo(), random.Random(0), Layout(tokens(10))
+    tracemalloc.start()
+    try:
+        for key in range(200):
+            outline = Outline([chance.getrandbits(64) for _ in range(200)])
+            memo.put("g", key, outline, layout, math.inf)
+        full, _ = tracemalloc.get_traced_memory()
+        for key in range(200):
+            memo.forget("g", key)
+        left, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert left < full / 20
+
+
 def test_groups_share_nothing():
     memo = Memo()
     key = remember(memo, chat(words(300)), Layout(tokens(300)), group="old")

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 import resource
 import signal
@@ -14,6 +13,7 @@ import uvloop
 
 from router.admin.logs import set_up_logs
 from router.cli.config import load_settings
+from router.cli.memory import calm_the_collector, keep_returning_free_memory
 from router.cli.options import settings_options
 from router.discovery import DiscoveryError
 from router.fleet.notices import log
@@ -45,7 +45,8 @@ async def _serve(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with running_router(settings) as router:
-        _calm_the_collector()
+        calm_the_collector()
+        trimming = asyncio.create_task(keep_returning_free_memory())
         log.info(
             "Serving on %s://%s:%d, with status and metrics at http://%s:%d",
             "https" if settings.tls.cert_file else "http",
@@ -58,6 +59,7 @@ async def _serve(settings: Settings) -> None:
         await asyncio.wait(
             endings, timeout=settings.limits.drain_s, return_when=asyncio.FIRST_COMPLETED
         )
+        trimming.cancel()
 
 
 def _allow_many_connections() -> None:
@@ -65,9 +67,3 @@ def _allow_many_connections() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def _calm_the_collector() -> None:
-    """A full collection walks the whole index, and requests wait for it."""
-    gc.freeze()
-    gc.set_threshold(10_000, 50, 100)

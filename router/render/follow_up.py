@@ -14,6 +14,8 @@ from router.render.planner import Finding, Planner
 # By then the events of a request that has been answered are in.
 LAST_LOOK_S = 0.25
 SLOW_TOKEN_S = 0.1
+# Measured lag includes the difference between two clocks, which may be hours.
+LONGEST_LAG_S = 30.0
 
 
 class FollowUp:
@@ -46,7 +48,8 @@ class FollowUp:
     def awaits_events(self, rank: Rank, waited_s: float) -> bool:
         """Since the first token. If the prompt filled no new block, the output has to fill one."""
         due_s = LAST_LOOK_S + SLOW_TOKEN_S * rank.target.cache.geometry.block_tokens
-        are_unread = rank.events == "replaying" or waited_s < due_s + rank.counts.lag_s
+        lag_s = min(rank.counts.lag_s, LONGEST_LAG_S)
+        are_unread = rank.events == "replaying" or waited_s < due_s + lag_s
         return self.needs_body and are_unread
 
     def look(self) -> None:

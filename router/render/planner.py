@@ -52,6 +52,7 @@ class Finding:
     overlap: Overlap | None = None
     wants_render: bool = False
     may_render: bool = False
+    was_shed: bool = False
     flight: Flight | None = None
     failure: str | None = None
     awaited_earlier: bool = False  # it waited for the render of the request that it continues
@@ -207,7 +208,9 @@ class Planner:
         flight = self._fly(job, group, part, finding, urgency, busy)
         finding.wants_render = False
         if isinstance(flight, str):
-            self.behind["shed"] += 1
+            if not finding.was_shed:
+                self.behind["shed"] += 1
+            finding.was_shed = True
             return
         finding.flight, finding.may_render = flight, False
         flight.when_done(

@@ -10,6 +10,7 @@ import pytest
 from router.fleet import subscriber
 from router.proxy import leg
 from router.render import follow_up
+from router.render.planner import Planner
 from tests.support.prompts import chat, words
 from tests.support.replies import answer, hang, stream
 from tests.support.waiting import eventually
@@ -64,6 +65,32 @@ async def test_a_long_stream_lets_go_although_events_were_missed(lossy, start_ro
         await reply.content.readany()
         await eventually(lambda: router.metric("body_bytes"), 0)
         assert (await router.metric("open_requests"), lossy.count("render")) == (1, 0)
+
+
+async def test_an_engine_clock_far_behind_holds_no_body(lossy, start_router, monkeypatch):
+    monkeypatch.setattr(follow_up, "SLOW_TOKEN_S", 0)
+    monkeypatch.setattr(follow_up, "LONGEST_LAG_S", 0.05)
+    router = await start_router(lossy)
+    lossy.publisher.publish_raw(msgspec.msgpack.encode([time.time() - FOR_EVER_S, [], 0]))
+    await eventually(lambda: router.metric("event_batches_total"), 1)
+    async with router.open(FIRST) as reply:
+        await reply.content.readany()
+        await eventually(lambda: router.metric("body_bytes"), 0)
+
+
+async def test_a_render_that_is_shed_at_every_look_counts_once(
+    lossy, start_router, monkeypatch, looks
+):
+    monkeypatch.setattr(follow_up, "SLOW_TOKEN_S", FOR_EVER_S)
+    monkeypatch.setattr(Planner, "_fly", lambda *_: "busy")
+    router = await start_router(lossy)
+    async with router.open(FIRST) as reply:
+        await reply.content.readany()
+        lossy.store(FIRST)
+        await eventually(lambda: router.metric("background_renders_total", outcome="shed"))
+        looks.clear()
+        await eventually(lambda: len(looks) > 3)
+        assert await router.metric("background_renders_total", outcome="shed") == 1
 
 
 @pytest.mark.parametrize("delay", ["slow engine", "event lag"])

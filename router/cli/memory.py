@@ -1,7 +1,6 @@
 """How the serving process treats its garbage collector and its allocator."""
 
 import asyncio
-import ctypes
 import gc
 
 TRIM_EVERY_S = 5.0
@@ -19,7 +18,12 @@ async def keep_returning_free_memory() -> None:
     Each rebuilt hash table and each burst of bodies leaves holes further down, which add up.
     A low mmap threshold would avoid them, but make every large body pay for fresh pages.
     """
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-    while trim:
+    try:
+        import ctypes  # missing from a Python that was built without libffi
+
+        trim = ctypes.CDLL(None).malloc_trim
+    except (ImportError, OSError, AttributeError):
+        return
+    while True:
         await asyncio.sleep(TRIM_EVERY_S)
         trim(ctypes.c_size_t(0))

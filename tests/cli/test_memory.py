@@ -1,10 +1,13 @@
+import asyncio
 import ctypes
 import resource
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from router.cli import memory
+from router.cli import memory, serve
 from tests.support.waiting import abandon, eventually, in_background
 
 MIB = 1 << 20
@@ -29,7 +32,40 @@ async def test_holes_in_the_heap_go_back_to_the_system_time_and_again(monkeypatc
     await abandon(trimming)
 
 
-async def test_another_c_library_is_left_alone(monkeypatch):
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: object())
+def cannot_load(name):
+    raise OSError("Dynamic loading not supported")
+
+
+@pytest.mark.parametrize("load", [lambda name: object(), cannot_load], ids=["other", "static"])
+async def test_another_c_library_is_left_alone(monkeypatch, load):
+    monkeypatch.setattr(ctypes, "CDLL", load)
 
     assert await memory.keep_returning_free_memory() is None
+
+
+def test_a_python_without_ctypes_still_runs_the_commands():
+    script = """
+import asyncio, sys
+sys.modules["_ctypes"] = None
+import router.cli.main, router.cli.memory, router.cli.serve
+asyncio.run(router.cli.memory.keep_returning_free_memory())
+"""
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, check=False)
+
+    assert (ran.returncode, ran.stderr) == (0, b"")
+
+
+async def test_a_serving_router_returns_free_memory(start_backend, monkeypatch):
+    started = asyncio.Event()
+
+    async def trim():
+        started.set()
+
+    monkeypatch.setattr(serve, "keep_returning_free_memory", trim)
+    monkeypatch.setattr(serve, "calm_the_collector", lambda: None)
+    monkeypatch.setattr(asyncio.get_running_loop(), "add_signal_handler", lambda *_: None)
+    flags = {"backends": [(await start_backend()).url], "port": 0, "admin_port": 0}
+    serving = in_background([serve._serve(serve.load_settings(flags, {}, None))])
+
+    assert await eventually(started.is_set)
+    await abandon(serving)

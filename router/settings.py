@@ -139,6 +139,9 @@ class ModelSettings(Section):
 class TenantSettings(Section):
     api_key: ApiKey
     priority: int = 0
+    cache_group: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = (
+        None
+    )
 
 
 class TlsSettings(Section):

@@ -22,6 +22,7 @@ REFUSALS = (
     "too_deep",
     "too_large",
     "memory_full",
+    "too_many_connections",
     "slow_client",
     "unknown_model",
     "unknown_response",

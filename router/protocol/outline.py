@@ -45,7 +45,11 @@ class Outline:
     positions: list[tuple[int, int]] = field(default_factory=list)  # text bytes, media items
     text_bytes: int = 0
     media_at: list[int] = field(default_factory=list)  # the text bytes before each item
-    has_remote_media: bool = False
+    media_urls: list[int] = field(default_factory=list)  # digests of those that a server fetches
+
+    @property
+    def has_remote_media(self) -> bool:
+        return bool(self.media_urls)
 
 
 def outline_of(values: list[msgspec.Raw], seed: int, leading_bytes: int) -> Outline:
@@ -114,7 +118,7 @@ class _Tracer:
             if key != "cache_control":
                 self._hash.update(memoryview(value))
             if key in _MAY_BE_MEDIA and _REMOTE.search(memoryview(value)[:_SCHEME_WITHIN_BYTES]):
-                outline.has_remote_media = True
+                outline.media_urls.append(xxhash.xxh3_64_intdigest(memoryview(value)))
 
     def _add_text(self, text: memoryview) -> None:
         outline = self.outline

@@ -39,6 +39,13 @@ _PLAIN_TOKEN_FIELDS = _SAMPLING | {"model", "prompt", "cache_salt", "add_special
 _decode_tokens = msgspec.json.Decoder(list[int]).decode
 
 
+class _Tool(msgspec.Struct):
+    type: str = "function"
+
+
+_decode_tools = msgspec.json.Decoder(list[_Tool]).decode
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     """What reading a body has to know of its sender."""
@@ -63,6 +70,7 @@ class Request:
     priority: int = 0
     max_output_tokens: int | None = None
     previous_response_id: str | None = None
+    has_side_effect: bool = False  # that outlasts its connection, so it must never run twice
     own_layout: Layout | None = None  # of a prompt that is token ids already
     edited_body: bytes | None = None
     draft: Draft | None = None
@@ -109,7 +117,21 @@ def read_request(path: str, body: bytes, caller: Caller) -> Request:
         elif api is RESPONSES:
             earlier = value_of(fields, "previous_response_id")
             request.previous_response_id = earlier if isinstance(earlier, str) else None
+            request.has_side_effect = _has_side_effect(fields)
     return request
+
+
+def _has_side_effect(fields: Fields) -> bool:
+    """A background job, a response stored under a given id, or a tool that the engine runs."""
+    if value_of(fields, "background") not in (None, False):
+        return True
+    if is_set(fields, "request_id") and value_of(fields, "store") is not False:
+        return True
+    try:
+        tools = _decode_tools(fields["tools"]) if is_set(fields, "tools") else []
+    except (ValueError, RecursionError):
+        return False  # the engine refuses it
+    return any(tool.type not in ("function", "custom", "namespace") for tool in tools)
 
 
 def _read_options(request: Request, fields: Fields) -> None:

@@ -3,10 +3,12 @@
 import hashlib
 from dataclasses import dataclass
 
+import aiohttp
 import xxhash
 from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from router.fleet.fleet import Fleet
 from router.protocol.errors import ApiError
 from router.protocol.request import Caller
 from router.settings import Settings
@@ -33,7 +35,9 @@ class Tenant:
 
 
 class Callers:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, fleet: Fleet, session: aiohttp.ClientSession) -> None:
+        self._fleet = fleet
+        self._session = session
         key = settings.backend_api_key
         self._backend_authorization = f"Bearer {key.get_secret_value()}" if key else None
         self._may_steer = settings.allow_engine_fields

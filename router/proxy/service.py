@@ -136,7 +136,7 @@ async def _start_parts(
         notices=Notices("The router"),
         session=session,
         upstream=upstream,
-        callers=Callers(settings),
+        callers=Callers(settings, fleet, session),
         reader=reader,
         gallery=gallery,
         fleet=fleet,

@@ -225,7 +225,7 @@ class RouterMetrics(Collector):
             "background_renders",
             "Renders behind a dispatch.",
             "outcome",
-            ("done", "failed", "shed"),
+            ("done", "failed", "url_failed", "shed"),
             planner.behind,
         )
         yield _histograms(

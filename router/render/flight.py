@@ -24,6 +24,7 @@ class Flight:
         self.sent_to: list[Target] = []  # where requests went without waiting for it
         self._waiters = 0
         self._has_followers = False
+        self._is_excused = False
         self._task = asyncio.create_task(self._run(job, part, timeout_s, try_another))
         self._task.add_done_callback(self._tidy)
 
@@ -45,7 +46,7 @@ class Flight:
         if result in ("unreachable", "no_route"):
             second = try_another(self.attempt.renderer.url)
             if isinstance(second, Attempt):
-                self.attempt = second
+                self.attempt, second.may_strike = second, not self._is_excused
                 return await second.run(job, part, timeout_s)
         return result
 
@@ -64,12 +65,21 @@ class Flight:
         self._has_followers = True
         self.when_done(lambda result: callback(result) if isinstance(result, Layout) else None)
 
+    def excuse(self) -> None:
+        """Its media URLs may be used up, so a failure says nothing of the renderer."""
+        self._is_excused, self.attempt.may_strike = True, False
+
+    def outcome(self, result: Layout | str | None) -> str:
+        if isinstance(result, Layout):
+            return "done"
+        return "url_failed" if self._is_excused else "failed"
+
     def note_served(self) -> None:
         """An engine has served the request."""
         self.when_done(self._blame_refusal)
 
     def _blame_refusal(self, result: Layout | str | None) -> None:
-        if result == "rejected":
+        if result == "rejected" and not self._is_excused:
             self.attempt.renderer.note_wrong_refusal()
 
     async def wait(self, deadline_s: float | None) -> Layout | str:

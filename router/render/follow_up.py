@@ -36,9 +36,13 @@ class FollowUp:
         self._booking = booking
         self._backend_url = backend.url
         self._following = False
+        outline = job.request.outline()
+        # A URL may work only once, and that once is the engine's.
+        self._has_urls = outline.has_remote_media
         # A renderer decodes media on the thread that serving uses. If the request is in the right
         # place already, its render can wait until the engine is past that.
-        self._look(may_start=finding.source == "skipped" or not job.request.outline().media_at)
+        is_urgent = finding.source == "skipped" or not outline.media_at
+        self._look(may_start=is_urgent and not self._has_urls)
 
     @property
     def needs_body(self) -> bool:
@@ -68,6 +72,8 @@ class FollowUp:
             self._planner.render_behind(
                 self._job, self._group, self._part, finding, needed, self._backend_url
             )
+            if finding.flight and self._has_urls:
+                finding.flight.excuse()
         if finding.flight and not self._following:
             self._following = True
             finding.flight.sent_to.append(target)

@@ -73,7 +73,7 @@ class Planner:
         self.memo = Memo()
         self.sources: Counter[str] = Counter()
         self.fallbacks: Counter[str] = Counter()
-        self.behind: Counter[str] = Counter()  # done, failed or shed
+        self.behind: Counter[str] = Counter()  # by outcome
         self._settings = settings
         self._always = settings.mode == "always"
         self._pool = pool
@@ -213,9 +213,7 @@ class Planner:
             finding.was_shed = True
             return
         finding.flight, finding.may_render = flight, False
-        flight.when_done(
-            lambda result: self.behind.update(["done" if isinstance(result, Layout) else "failed"])
-        )
+        flight.when_done(lambda result: self.behind.update([flight.outcome(result)]))
 
     def _fly(
         self,

@@ -42,7 +42,7 @@ class Attempt:
         self.seconds = 0.0
         self._lane = lane
         self._started = False
-        self._struck = False
+        self.may_strike = True
         self._open = True
         lane.load += 1
 
@@ -70,8 +70,8 @@ class Attempt:
             self._lane.load -= 1
 
     def strike(self) -> None:
-        if self._started and not self._struck:
-            self._struck = True
+        if self._started and self.may_strike:
+            self.may_strike = False
             self._lane.breaker.fail(time.monotonic())
             if self._lane.breaker.tripped:
                 self.renderer.notices.warn(

@@ -123,7 +123,7 @@ groups:
         expr: |
           (
               sum by (namespace, job) (rate(warmroute_render_fallbacks_total{reason!="rejected"}[5m]))
-            + sum by (namespace, job) (rate(warmroute_background_renders_total{outcome!="done"}[5m]))
+            + sum by (namespace, job) (rate(warmroute_background_renders_total{outcome=~"failed|shed"}[5m]))
           ) / (
               sum by (namespace, job) (rate(warmroute_layouts_total{source=~"rendered|failed"}[5m]))
             + sum by (namespace, job) (rate(warmroute_background_renders_total[5m]))

@@ -30,12 +30,10 @@ class _Lesson:
 
 class Booking:
     __slots__ = (
-        "_due_at",
         "_encoded",
         "_habits",
         "_lesson",
         "_open",
-        "_prefill_s",
         "_queued_tokens",
         "_starting",
         "best_tokens",
@@ -53,17 +51,14 @@ class Booking:
         self._habits = habits
         self._open = True
         self._starting = demand.streamed
-        self._queued_tokens = prompt.total_tokens - quote.hit.tokens
+        self._queued_tokens = 0 if demand.is_prefilled else prompt.total_tokens - quote.hit.tokens
         pace = fleet.prefill * target.speed.prefill
         prefill_s = quote.prefill * pace + quote.encode * fleet.encode * target.speed.encode
-        self._prefill_s = prefill_s
         ahead_s = target.prefilled_at - now if target.prefilled_at > now else 0.0
-        if target.starting and not ahead_s:
-            target.overdue_s += now - target.prefilled_at
         target.booked_s += prefill_s
 
         self._lesson = None
-        if now >= target.next_lesson_at and demand.generates:
+        if now >= target.next_lesson_at and demand.generates and not demand.is_prefilled:
             target.next_lesson_at = now + LESSON_INTERVAL_S
             step = self._step_work() / 2 if target.in_flight else 0.0
             self._lesson = _Lesson(
@@ -76,19 +71,18 @@ class Booking:
             target.peak_in_flight = target.in_flight
         target.queued_tokens += self._queued_tokens
         target.context_tokens += prompt.total_tokens
-        self._due_at = target.prefilled_at = now + ahead_s + prefill_s
+        target.prefilled_at = now + ahead_s + prefill_s
+        target.prefills[self] = prefill_s, target.prefilled_at
         if demand.streamed:
             target.starting += 1
             target.starting_tokens += prompt.total_tokens
-            target.starting_s += prefill_s
-        else:
-            target.unseen_until = self._due_at
 
     def first_token(self, now: float) -> None:
         if not (self._open and self._starting):
             return
-        self._leave_queue(now)
-        self.target.overdue_s = 0.0
+        self._leave_queue()
+        if self in self.target.prefills:
+            self.target.prefilled_at = now + self.target.end_prefill(self, True, now)
         if lesson := self._lesson:
             lesson.first_token_at = now
             lesson.undisturbed = self._saw_no_queue(lesson)
@@ -105,16 +99,15 @@ class Booking:
         elif self._lesson:
             self._learn(self._lesson, usage, now)
         if self._starting:
-            self._leave_queue(now)
-        elif now < self._due_at:
-            early_s = min(self._prefill_s, self._due_at - now)
-            target.prefilled_at -= early_s
-            target.unseen_until -= early_s
+            self._leave_queue()
+        if self in target.prefills:
+            left_s = target.end_prefill(self, served, now)
+            target.prefilled_at = min(target.prefilled_at, now + left_s)
         target.queued_tokens -= self._queued_tokens
         target.in_flight -= 1
         target.context_tokens -= self.forecast.prompt.total_tokens
         if not target.in_flight:
-            target.prefilled_at = target.unseen_until = -math.inf
+            target.prefilled_at = -math.inf
             if not target.foreign:
                 target.kv_correction = target.unbooked_tokens = 0.0
         self.forecast.close(served, now)
@@ -130,16 +123,12 @@ class Booking:
                 target.encoder.store(item.identifier, item.length)
         return new
 
-    def _leave_queue(self, now: float) -> None:
+    def _leave_queue(self) -> None:
         target = self.target
         target.queued_tokens -= self._queued_tokens
         target.starting -= 1
         target.starting_tokens -= self.forecast.prompt.total_tokens
-        target.starting_s = target.starting_s - self._prefill_s if target.starting else 0.0
-        target.prefilled_at = max(now + target.starting_s, target.unseen_until)
-        if not target.starting:
-            target.overdue_s = 0.0
-        self._starting, self._queued_tokens, self._due_at = False, 0, now
+        self._starting, self._queued_tokens = False, 0
 
     def _step_work(self) -> float:
         target = self.target

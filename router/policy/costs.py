@@ -34,8 +34,6 @@ MAX_CROWD = 3  # on one target: a hot spot does not make the whole fleet crowded
 OWN_REPLY_WEIGHT, OTHER_REPLY_WEIGHT = 0.05, 0.02
 # A request waits out half of a running step, and then its own.
 STEPS_TO_FIRST_TOKEN = 1.5
-# The longer first tokens are overdue, the longer they are likely to take yet.
-OVERDUE_SHARE = 0.5
 # A request that does not fit blocks all behind it, so overfilling has a steep price of its own.
 MEMORY_WEIGHT, MEMORY_FULL, OVERFILL_WEIGHT = 2.0, 0.98, 8.0
 # Recomputations that an eviction leads to: at least, and more if all computing is recomputing.
@@ -66,20 +64,21 @@ class Pricer:
         busy: Container[Target] = (),
         waited_s: float = 0.0,
         terms: dict[Target, Terms] | None = None,
+        is_prefilled: bool = False,
     ) -> Choice:
         """Changes nothing. A held request has `waited_s` for the `busy` targets in vain."""
         habits, total, has_media = self._habits, prompt.total_tokens, prompt.layout.media
         fleet = habits.speed
         best_tokens = max(map(_tokens, hits))
-        new_work = prefill_work(best_tokens, total)
+        new_work = 0.0 if is_prefilled else prefill_work(best_tokens, total)
         base_weight = 1 + LATER + LATER_PER_CROWD * habits.crowd
         evictions = EVICTION + EVICTION_PER_SCARCITY * habits.scarcity
         eviction_pace = fleet.prefill * base_weight * evictions
         # At least one token's, so that requests without any take turns.
         balance = BALANCE * fleet.prefill * (new_work or PREFILL_TOKEN_S)
         balance /= mean_intake * mean_intake * (1 + BALANCE_FADE * habits.crowd)
-        if has_media and _has_encoder_hit(targets, prompt, best_tokens, new_work):
-            balance = 0.0
+        follows_encoder = has_media and _has_encoder_hit(targets, prompt, best_tokens, new_work)
+        balance = 0.0 if follows_encoder else balance
         common = common_tokens(targets, hits, best_tokens, mean_intake)
         most_intake = MAX_INTAKE_SHARE * mean_intake
         token_read_s = STEP_CONTEXT_TOKEN_S * fleet.decode
@@ -111,6 +110,10 @@ class Pricer:
             weight = base_weight + OTHER_REPLY_WEIGHT * running
             context = target.context_tokens + target.unbooked_tokens
             decode_s = (per_context_s * context + per_running_s * running) * speed.decode
+            if is_prefilled:
+                # Only the steps are left to choose by: all requests wait while all KV is read.
+                reads = OTHER_REPLY_WEIGHT * output_tokens * (running + 1) * (context + total)
+                decode_s = reads * token_read_s * speed.decode
             cost = own_s * weight + eviction_s + balance_s + decode_s
             all_decode_s += decode_s
             lent_s = 0.0
@@ -157,14 +160,11 @@ class Pricer:
         """For the queue, for memory, and what the requests in its step wait for it."""
         habits = self._habits
         pace = habits.speed.prefill * target.speed.prefill
-        queue_s = target.prefilled_at - now
-        if queue_s < 0:
-            queue_s = -queue_s * OVERDUE_SHARE if target.starting else 0.0
-        elif hit.pending_tokens:
+        queue_s = max(0.0, target.prefilled_at - now)
+        if hit.pending_tokens:
             # A copy that is under way has been paid for, and would be in vain if nobody followed.
             copy_s = prefill_work(hit.tokens - hit.pending_tokens, hit.tokens) * pace
             queue_s = max(0.0, queue_s - copy_s)
-        queue_s += target.overdue_s * OVERDUE_SHARE
         queue_s += target.foreign_waiting * habits.prefill_work * pace
 
         taken = total_tokens / target.kv_capacity
@@ -176,7 +176,7 @@ class Pricer:
 
         # First tokens come at a step's end, so joining a step delays those that are in it.
         mates_s = 0.0
-        if target.starting:
+        if now < target.prefilled_at:
             step_s = target.batch_tokens * PREFILL_TOKEN_S * pace
             mates_s = min(target.starting, MAX_CROWD) * min(own_s, step_s)
         return queue_s, lifetimes * habits.decode_s, mates_s

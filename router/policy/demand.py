@@ -16,3 +16,4 @@ class Demand:
     streamed: bool = False  # else no first token is seen
     max_output_tokens: int | None = None
     generates: bool = True  # false for embeddings, tokenize and the like, which are never held
+    is_prefilled: bool = False  # the target computes nothing of the prompt, but holds all of it

@@ -146,22 +146,17 @@ class Dispatcher:
         if demand.max_output_tokens and 0 < demand.max_output_tokens < output_tokens:
             output_tokens = demand.max_output_tokens
         mean_intake = sum(map(_intake, targets)) / len(targets) or 1.0
+        setting = output_tokens, mean_intake, now, busy, waited_s, terms, demand.is_prefilled
         if len(demand.prompts) == 1:
             (prompt,) = demand.prompts.values()
             hits = self._index.match(prompt, list(map(_cache, targets)), now)
-            return self._pricer.choose(
-                targets, hits, prompt, output_tokens, mean_intake, now, busy, waited_s, terms
-            )
+            return self._pricer.choose(targets, hits, prompt, *setting)
         choices = []
         for group in dict.fromkeys(target.group for target in targets):
             members = [target for target in targets if target.group == group]
             prompt = _prompt_for(demand, group)
             hits = self._index.match(prompt, list(map(_cache, members)), now)
-            choices.append(
-                self._pricer.choose(
-                    members, hits, prompt, output_tokens, mean_intake, now, busy, waited_s, terms
-                )
-            )
+            choices.append(self._pricer.choose(members, hits, prompt, *setting))
         cheapest = min(choices, key=lambda choice: choice.quote.cost)
         cheapest.best_tokens = max(choice.best_tokens for choice in choices)
         cheapest.crowd = sum(choice.crowd for choice in choices)
@@ -178,7 +173,8 @@ class Dispatcher:
         peers = [one for one in loads if one.group == target.group]
         hits = self._index.match(prompt, [one.cache for one in peers], now)
         hit = hits[peers.index(target)]
-        quote = Quote(0.0, target, hit, prefill_work(hit.tokens, prompt.total_tokens))
+        work = 0.0 if demand.is_prefilled else prefill_work(hit.tokens, prompt.total_tokens)
+        quote = Quote(0.0, target, hit, work)
         return Choice(quote, prompt, max(one.tokens for one in hits))
 
     def _book(self, demand: Demand, choice: Choice, now: float) -> Booking:

@@ -42,10 +42,9 @@ class Target:
     context_tokens: int = 0  # whole prompts, of all requests in flight
     starting: int = 0  # streams that have no first token yet
     starting_tokens: int = 0  # their whole prompts
-    starting_s: float = 0.0  # their prefill
+    # By request, in the order of sending: its prefill's seconds, and when that should be done.
+    prefills: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
     prefilled_at: float = -math.inf  # when all that was sent should have a first token
-    unseen_until: float = -math.inf  # the same, for replies that are not streamed
-    overdue_s: float = 0.0  # how late its first tokens already were when more was sent
     booked_s: float = 0.0  # all prefill ever sent
     intake: float = 0.0  # uncached tokens that it took lately
     peak_in_flight: int = 0  # since the last report
@@ -61,6 +60,20 @@ class Target:
     seats: float = math.inf  # how many requests fill it, if it is not prefill that they wait for
     waiting_seen_at: float = -math.inf
     blocked_at: float = -math.inf  # when requests last waited for something other than prefill
+
+    def end_prefill(self, request: Hashable, served: bool, now: float) -> float:
+        """Returns the seconds of prefill that are left.
+
+        An engine prefills in order. So an earlier request that is overdue when this one has been
+        served is done too, or waits outside the scheduler, as for an image: it delays nobody.
+        """
+        for earlier, (_, due_at) in list(self.prefills.items()) if served else ():
+            if earlier is request:
+                break
+            if due_at <= now:
+                del self.prefills[earlier]
+        del self.prefills[request]
+        return sum(seconds for seconds, _ in self.prefills.values())
 
     def take_report(self, report: EngineReport, now: float) -> None:
         self.report = report

@@ -173,7 +173,7 @@ def test_an_overloaded_fleet_holds_requests_and_all_state_drains():
     assert (router.dispatcher.held, router.dispatcher.wake_at) == (0, None)
     for target in router.targets:
         assert (target.in_flight, target.queued_tokens, target.context_tokens) == (0, 0, 0)
-        assert (target.starting, target.starting_tokens, target.starting_s) == (0, 0, 0)
+        assert (target.starting, target.starting_tokens, target.prefills) == (0, 0, {})
 
 
 def test_a_slow_engine_is_found_out_and_gets_less():

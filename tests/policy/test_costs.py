@@ -112,15 +112,42 @@ def test_the_queue_is_uncached_work_and_drains_with_the_clock():
     assert fleet.terms(text(1))[0]["queue"] == 0
 
 
-def test_an_overdue_first_token_makes_the_queue_look_longer():
-    fleet = Fleet(1)
-    fleet.send(text(1))
+@pytest.mark.parametrize("running", [0, 3, None], ids=["idle", "decoding", "no metrics"])
+def test_a_stream_that_waits_outside_the_scheduler_delays_nobody(running):
+    fleet, histories = Fleet(2), [text(400) for _ in range(5)]
+    home = fleet.targets[0]
+    for target in fleet.targets:
+        for _ in range(running or 0):
+            fleet.send(text(500), on=target).first_token(fleet.now)
+    for history in histories:
+        fleet.hold(home, history)
+    fleet.send(Prompt.unknown(4000), on=home)
     fleet.now += 10
-    assert fleet.terms(text(1))[0]["queue"] == approx(5, rel=1e-3)
-    later = fleet.send(text(1))
-    assert fleet.terms(text(1))[0]["queue"] == approx(5, rel=1e-3)
-    later.first_token(fleet.now)
-    assert fleet.terms(text(1))[0]["queue"] < 0.001
+    for history in histories * 3:
+        if running is not None:
+            fleet.report(home, running)
+        history += text(600)
+        booking = fleet.send(history)
+        assert booking.target is home
+        fleet.now += 0.02
+        booking.first_token(fleet.now)
+        assert fleet.terms(text(1))[0]["queue"] == 0
+        booking.close(True, None, fleet.now)
+
+
+def test_a_prompt_that_is_overtaken_before_it_is_due_still_counts():
+    fleet = Fleet(1)
+    fleet.send(text(8000))
+    fleet.send(text(10)).first_token(fleet.now)
+    assert fleet.terms(text(1))[0]["queue"] == approx(prefill_work(0, 8000))
+
+
+def test_a_prefilled_prompt_takes_memory_and_no_prefill():
+    fleet = Fleet(1)
+    target = fleet.send(Prompt.unknown(5000), is_prefilled=True).target
+    assert (target.context_tokens, target.queued_tokens) == (5000, 0)
+    (terms,) = fleet.terms(Prompt.unknown(5000), is_prefilled=True)
+    assert (terms["queue"], terms["prefill"], terms["others"]) == (0, 0, 0)
 
 
 def test_a_prefix_is_copied_at_once_when_its_queue_costs_more_than_its_prefill():

@@ -104,6 +104,17 @@ def test_a_burst_with_equal_credit_is_shared_equally(streamed, remainder):
     assert fleet.counts(booking.target for booking in sent) == [8] * 8
 
 
+@pytest.mark.parametrize("tokens", [20, 500, 8000])
+@pytest.mark.parametrize("running", [(1, 1), (10, 10), (30, 33)])
+def test_a_burst_of_prefilled_requests_is_shared_by_decoders_of_similar_load(tokens, running):
+    fleet = Fleet(2)
+    for target, count, usage in zip(fleet.targets, running, (0.30, 0.33), strict=True):
+        target.cache.capacity_blocks = 24_000
+        fleet.report(target, count, kv_usage=usage)
+    sent = [fleet.send(Prompt.unknown(tokens), is_prefilled=True).target for _ in range(32)]
+    assert 16 <= sent.count(fleet.targets[0]) <= 20
+
+
 def test_requests_without_a_layout_are_counted_and_shared():
     fleet = Fleet(4)
     for _ in range(80):

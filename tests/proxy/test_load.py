@@ -156,11 +156,7 @@ async def test_five_hundred_streams_are_open_upstream_at_once(start_backend, sta
     await router.drained()
 
 
-async def test_a_popular_prefix_spreads_and_its_conversations_stay_put(
-    start_backend, start_router, monkeypatch
-):
-    # The mocks hold back their first tokens, and how late those look depends on the CPU's load.
-    monkeypatch.setattr("router.policy.costs.OVERDUE_SHARE", 0)
+async def test_a_popular_prefix_spreads_and_its_conversations_stay_put(start_backend, start_router):
     backends = [await start_backend() for _ in range(4)]
     system = words(500, "rule")
     backends[0].store(chat(system))
@@ -177,6 +173,24 @@ async def test_a_popular_prefix_spreads_and_its_conversations_stay_put(
         places.append([(await reply).backend for reply in replies])
         conversations = [[*turns, "Yes.", words(20)] for turns in conversations]
     assert sum(len(set(its_places)) == 1 for its_places in zip(*places, strict=True)) >= 0.7 * 64
+
+
+async def test_a_stream_that_waits_outside_the_scheduler_moves_no_conversation(
+    start_backend, start_router
+):
+    a, b = await start_backend(), await start_backend()
+    conversations = [words(100, f"c{number}x") for number in range(6)]
+    for opening in conversations:
+        a.store(chat(opening))
+    router = await start_router(a, b, mode="always")
+    a.script("generate", stream(hang))
+    waiting = in_background([router.post(chat(conversations.pop(), "Look.", stream=True))])
+    await eventually(a.open, 1)
+    await more_probes(a, 5)
+
+    for opening in conversations:
+        assert (await router.post(chat(opening, "Yes.", "Why?", stream=True))).backend == a.url
+    await abandon(waiting)
 
 
 async def test_a_burst_with_equal_credit_is_shared_equally(start_backend, start_router):

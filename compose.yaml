@@ -13,7 +13,6 @@ services:
     command: [serve, --host, 0.0.0.0, --admin-host, 0.0.0.0]
     environment:
       WARMROUTE_BACKENDS: ${WARMROUTE_BACKENDS:-http://127.0.0.1:8001,http://127.0.0.1:8002}
-      WARMROUTE_BACKEND_API_KEY: ${WARMROUTE_BACKEND_API_KEY:-}
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:9090:9090"]
     restart: unless-stopped
     stop_grace_period: 10m

@@ -24,6 +24,7 @@ from router.media.hosts import check_allowed_host
 from router.protocol.processor import check_processor_kwargs
 
 MIB = 1 << 20
+TENANTS_EXAMPLE = "tenants: {my-app: {api_key: ${MY_APP_KEY}}}"
 
 
 def server_url(text: str) -> str:
@@ -36,7 +37,10 @@ def server_url(text: str) -> str:
     if not usable or url.query_string or url.fragment or " " in text.strip():
         raise ValueError("must be a URL such as http://10.0.0.5:8000")
     if url.user or url.password:
-        raise ValueError("must not hold credentials; set backend_api_key instead")
+        raise ValueError(
+            "must not hold credentials; an engine gets the key that its client sends, or "
+            "backend_api_key if there are tenants"
+        )
     # OpenAI clients are given a base URL that ends in /v1, so that is what people have at hand.
     base = text.strip().rstrip("/")
     return base.removesuffix("/v1") if url.path.rstrip("/").endswith("/v1") else base
@@ -195,6 +199,11 @@ class Settings(Section):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
     otlp_endpoint: ServerUrl | None = None
+
+    @property
+    def lends_backend_key(self) -> bool:
+        """Then `serve` refuses to start. `doctor` has no callers, and uses the key."""
+        return bool(self.backend_api_key and not self.tenants)
 
     @model_validator(mode="after")
     def _media_settings_have_a_use(self) -> Self:

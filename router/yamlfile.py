@@ -1,8 +1,9 @@
 """Reads the YAML that operators write, and says in one line what is wrong with it."""
 
 import difflib
-from collections.abc import Hashable
-from pathlib import Path
+import json
+import re
+from collections.abc import Hashable, Mapping
 from typing import Any, get_args
 
 import yaml
@@ -11,46 +12,85 @@ from pydantic_core import ErrorDetails
 
 Location = tuple[int | str, ...]
 
+_REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)\})?", re.ASCII)
+# In flow style a reference's braces would be syntax, so private characters stand in for them.
+_BRACED = re.compile(r"""\$\{([^\s{}'",]*)\}""")
+_OPEN, _CLOSE = "\ue000", "\ue001"
+
 
 class YamlError(ValueError):
     pass
 
 
+class Variables:
+    """Puts the environment's values in place of `${NAME}`, in text that is already parsed."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self.written: dict[object, str] = {}  # by result, for errors to show in its place
+
+    def expand(self, text: str) -> str:
+        """Raises YamlError."""
+        if text.startswith("$") and text[1:] in self._environment:
+            raise YamlError(f"write {text} as ${{{text[1:]}}}")
+        result = _REFERENCE.sub(self._look_up, text)
+        if result != text:
+            self.written[result] = text
+        return result
+
+    def _look_up(self, reference: re.Match[str]) -> str:
+        if reference[0] == "$${":
+            return "${"
+        if not (name := reference[1]):
+            raise YamlError("write a variable as ${NAME}, with no default, and a literal ${ as $${")
+        value = self._environment.get(name)
+        if value is None or not value.strip():
+            state = "not set" if value is None else "empty"
+            raise YamlError(f"the environment variable {name} is {state}")
+        return value
+
+
 class _StrictLoader(yaml.SafeLoader):
+    def __init__(self, text: str, variables: Variables | None) -> None:
+        super().__init__(_BRACED.sub(rf"${_OPEN}\1{_CLOSE}", text) if variables else text)
+        self._variables = variables
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        text = super().construct_scalar(node)
+        if not self._variables:
+            return text
+        try:
+            return self._variables.expand(text.replace(_OPEN, "{").replace(_CLOSE, "}"))
+        except YamlError as error:
+            raise yaml.MarkedYAMLError(None, None, str(error), node.start_mark) from None
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         """PyYAML would silently keep the last of two equal keys."""
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        None, None, f"{key.value} is set twice", key.start_mark
-                    )
-                seen.add(key.value)
+                name = self.construct_scalar(key)
+                if name in seen:
+                    shown = self._variables.written.get(name, name) if self._variables else name
+                    raise yaml.MarkedYAMLError(None, None, f"{shown} is set twice", key.start_mark)
+                seen.add(name)
         return super().construct_mapping(node, deep)
 
 
-def parse_yaml(text: str | bytes, source: str) -> Any:
+def parse_yaml(given: str | bytes, source: str, variables: Variables | None = None) -> Any:
     """Raises YamlError."""
     try:
-        return yaml.load(text, _StrictLoader)
+        text = given if isinstance(given, str) else given.decode(json.detect_encoding(given))
+        return _StrictLoader(text, variables).get_single_data()
     except yaml.MarkedYAMLError as error:
         # Its own text would quote the line, which may hold a key.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
-        if b"\xc2\xa0" in (text.encode(errors="replace") if isinstance(text, str) else text):
+        if "\N{NO-BREAK SPACE}" in text:
             hint += "; it holds a no-break space"
         raise YamlError(f"{source}{line}: {error.problem}{hint}") from None
-    except (yaml.YAMLError, ValueError, RecursionError):
+    except (yaml.YAMLError, ValueError, LookupError, RecursionError):
         raise YamlError(f"{source} is not YAML in UTF-8") from None
-
-
-def read_yaml(file: Path) -> Any:
-    """Raises YamlError."""
-    try:
-        return parse_yaml(file.read_bytes(), str(file))
-    except OSError as error:
-        raise YamlError(f"cannot read {file}: {error.strerror}") from None
 
 
 def first_mistake(error: ValidationError) -> ErrorDetails:

@@ -68,7 +68,7 @@ discovery:
 
 # Each is the {name, key} of a Secret that you made. The chart never holds a key.
 secrets:
-  backendApiKey: {}  # given to routers, engines and render servers
+  backendApiKey: {}  # given to routers, engines and render servers; needs `tenants`
   tenants: {}  # YAML, such as `search: {api_key: KEY}`
   huggingFaceToken: {}
   tls: {}  # only the {name} of a kubernetes.io/tls Secret, for the router's main port

@@ -10,14 +10,14 @@ import click
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from router.settings import Settings
+from router.settings import TENANTS_EXAMPLE, Settings
 from router.yamlfile import (
+    Variables,
     YamlError,
     describe_mistake,
     first_mistake,
     key_name,
     parse_yaml,
-    read_yaml,
 )
 
 PREFIX = "WARMROUTE_"
@@ -38,9 +38,10 @@ class ConfigError(click.UsageError):
 def load_settings(
     flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None
 ) -> Settings:
+    variables = Variables(environment)
     try:
-        values = _read_file(file) if file else {}
-        overrides = [*_from_environment(environment), *_from_flags(flags)]
+        values = _read_file(file, variables) if file else {}
+        overrides = [*_from_environment(environment, variables), *_from_flags(flags)]
     except YamlError as error:
         raise ConfigError(str(error)) from None
     sources: dict[Key, str] = {}
@@ -57,7 +58,7 @@ def load_settings(
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        raise ConfigError(_describe(first_mistake(error), sources, file)) from None
+        raise ConfigError(_describe(first_mistake(error), sources, file, variables)) from None
 
 
 def setting_keys(model: type[BaseModel] = Settings, above: Key = ()) -> Iterator[tuple[Key, Any]]:
@@ -77,7 +78,9 @@ def _from_flags(flags: Mapping[str, Any]) -> Iterator[tuple[Key, Any, str]]:
             yield FLAG_KEYS.get(name, (name,)), given, f"--{name.replace('_', '-')}"
 
 
-def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[Key, Any, str]]:
+def _from_environment(
+    environment: Mapping[str, str], variables: Variables
+) -> Iterator[tuple[Key, Any, str]]:
     kinds = dict(setting_keys())
     keys = {"_".join(key): key for key in kinds} | FLAG_KEYS
     keys = {PREFIX + name.upper(): key for name, key in keys.items()}
@@ -90,7 +93,7 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[tuple[Key, Any
         if not text.strip() or variable == f"{PREFIX}CONFIG":
             continue
         if key:
-            yield key, _parse_variable(variable, text, kinds[key]), variable
+            yield key, _parse_variable(variable, text, kinds[key], variables), variable
         else:
             _report_unknown(variable, list(keys))
 
@@ -114,22 +117,32 @@ def _report_unknown(variable: str, known: list[str]) -> None:
     click.echo(f"warmroute: {variable} is ignored{advice}", err=True)
 
 
-def _parse_variable(variable: str, text: str, kind: Any) -> Any:
+def _parse_variable(variable: str, text: str, kind: Any, variables: Variables) -> Any:
     if get_origin(kind) is dict or (get_origin(kind) is list and text.lstrip().startswith("[")):
-        return parse_yaml(text, variable)
+        return parse_yaml(text, variable, variables)
     return text.replace(",", " ").split() if get_origin(kind) is list else text
 
 
-def _read_file(file: Path) -> dict[str, Any]:
-    values = read_yaml(file)
+def _read_file(file: Path, variables: Variables) -> dict[str, Any]:
+    try:
+        values = parse_yaml(file.read_bytes(), str(file), variables)
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
     if values is not None and not isinstance(values, dict):
         raise ConfigError(f"{file} must be a mapping of keys to values, such as `port: 8000`")
     return values or {}
 
 
-def _describe(error: ErrorDetails, sources: dict[Key, str], file: Path | None) -> str:
-    location = error["loc"]
-    where = f"{file}: {key_name(location)}".strip() if file else key_name(location)
+def _describe(
+    error: ErrorDetails, sources: dict[Key, str], file: Path | None, variables: Variables
+) -> str:
+    location, given = error["loc"], error["input"]
+    name = key_name(tuple(variables.written.get(part, part) for part in location))
+    where = f"{file}: {name}".strip() if file else name
+    if location == ("api_key",):
+        return f"{where} is not a setting; give each client a key, as `{TENANTS_EXAMPLE}`"
+    if isinstance(given, str) and (written := variables.written.get(given)):
+        error["input"], error["msg"] = written, error["msg"].replace(repr(given), repr(written))
     for key, source in sources.items():
         if location[: len(key)] == key:
             where = source

@@ -19,7 +19,7 @@ from router.discovery import DiscoveryError
 from router.fleet.notices import log
 from router.proxy.listener import ListenError
 from router.proxy.service import running_router
-from router.settings import Settings
+from router.settings import TENANTS_EXAMPLE, Settings
 
 
 @click.command()
@@ -32,6 +32,13 @@ def serve(config: Path | None, **flags: Any) -> None:
     settings = load_settings(flags, os.environ, config)
     if not settings.backends and not settings.discovery.is_on:
         raise click.UsageError("no backend is given; add --backend http://HOST:PORT")
+    if settings.lends_backend_key:
+        raise click.UsageError(
+            "backend_api_key without tenants would let any caller use the engines' key. "
+            f"Give each client a key, as `{TENANTS_EXAMPLE}` in the settings file, or as "
+            "WARMROUTE_TENANTS='{my-app: {api_key: KEY}}'. Or remove backend_api_key "
+            "(WARMROUTE_BACKEND_API_KEY), and the engines check each client's own key."
+        )
     set_up_logs(settings.log_level, as_json=settings.log_format == "json")
     _allow_many_connections()
     try:

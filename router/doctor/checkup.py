@@ -20,7 +20,7 @@ from router.doctor.servers import Engine, Patience, Server, Visit
 from router.fleet.client import bearer, open_session
 from router.fleet.identity import Group
 from router.proxy.service import client_tls
-from router.settings import BackendSettings, Settings
+from router.settings import TENANTS_EXAMPLE, BackendSettings, Settings
 
 # Each has a few sockets open, and ZeroMQ allows a context about a thousand.
 ENGINES_AT_ONCE = 64
@@ -81,9 +81,9 @@ class Checkup:
             meant = difflib.get_close_matches(name, served, 1) or sorted(served)[:8]
             cure = f"Name a model as the engines do: {', '.join(meant)}."
             self._report.warn("settings", f"models.{name}", "matches no backend's model", cure)
-        if settings.backend_api_key and not settings.tenants and not _is_loopback(settings.host):
-            problem = f"is lent to every client that reaches {settings.host}"
-            cure = "Give each client a key, as tenants.<name>.api_key."
+        if settings.lends_backend_key and not _is_loopback(settings.host):
+            problem = "is set without tenants, so `serve` will refuse to start"
+            cure = f"Give each client a key, as `{TENANTS_EXAMPLE}`."
             self._report.warn("settings", "backend_api_key", problem, cure)
 
     def _report_stray(self, renderer: Server, groups: list[Group]) -> None:

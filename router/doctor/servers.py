@@ -171,7 +171,10 @@ class Server:
         report, has_key = self.visit.report, bool(self.visit.credentials)
         if self.identity.needs_key:
             problem = "refuses backend_api_key" if has_key else "needs an API key"
-            cure = "Set backend_api_key, or WARMROUTE_BACKEND_API_KEY, to its --api-key."
+            cure = (
+                "Run doctor with WARMROUTE_BACKEND_API_KEY set to its --api-key. "
+                "`serve` takes that key only together with tenants."
+            )
             report.fail("key", self.url, f"{problem}, so no request was tried", cure)
         elif has_key:
             report.ok("key", self.url, "does not refuse backend_api_key")

@@ -142,6 +142,59 @@ def test_a_mistake_never_quotes_a_key(load, text):
     assert "sécret" not in raised.value.message
 
 
+@pytest.mark.parametrize(
+    "value", ["k3y", "a: b #c", "{x: [1]}", "007", "true", "${OTHER}", "*a'\""]
+)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "tenants:\n  a:\n    api_key: ${KEY}  # not ${UNSET}",
+        "tenants: {a: {api_key: ${KEY}}}",
+        "tenants: {a: {api_key: '${KEY}', priority: 1}}",
+        '{"tenants": {"a": {"api_key": "${KEY}"}}}'.encode("utf-16"),
+    ],
+)
+def test_a_reference_reads_the_environment_and_its_value_is_never_parsed(load, text, value):
+    assert load(text, {"KEY": value}).tenants["a"].api_key.get_secret_value() == value
+
+
+def test_references_work_within_text_and_for_any_type(load):
+    settings = load(
+        "backends: [http://${HOST}:${PORT}/v1]\nport: ${PORT}\nreply_headers: ${NO}\n"
+        "models: {${HOST}: {prefix_lm: true}}\nbackend_api_key: a$$b$c$${HOST}",
+        {"HOST": "h", "PORT": "81", "NO": "false", "WARMROUTE_TENANTS": "{a: {api_key: ${HOST}}}"},
+    )
+    assert (urls(settings), settings.port, settings.reply_headers) == (["http://h:81"], 81, False)
+    assert settings.models["h"].prefix_lm
+    assert settings.backend_api_key.get_secret_value() == "a$$b$c${HOST}"
+    assert settings.tenants["a"].api_key.get_secret_value() == "h"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("port: 1\nhost: ${UNSET}", "line 2: the environment variable UNSET is not set"),
+        ("tenants: {a: {api_key: k-${EMPTY}}}", "the environment variable EMPTY is empty"),
+        ("tenants: {a: {api_key: ''}}", "not empty"),
+        ("tenants: {a: {api_key: ${KEY:-x}}}", "as ${NAME}, with no default"),
+        ("backend_api_key: ${KEY", "a literal ${ as $${"),
+        ("backend_api_key: $KEY", "write $KEY as ${KEY}"),
+        ("port: ${KEY}", "(got '${KEY}')"),
+        ("port: !!bool ${KEY}", "is not YAML"),
+        ("backends: [${KEY}]", "(got '${KEY}')"),
+        ("allow_media_hosts: [${KEY}]", "${KEY}"),
+        ("models: {${KEY}: {prefix_lm: 7}}", "models.${KEY}.prefix_lm"),
+        ("models: {${KEY}: {}, ${KEY}: {}}", "${KEY} is set twice"),
+        ("api_key: ${KEY}", "give each client a key, as `tenants: {my-app: {api_key: "),
+    ],
+)
+def test_a_bad_reference_is_named_and_its_value_is_not(load, text, message):
+    with pytest.raises(ConfigError) as raised:
+        load(text, {"KEY": "hush /hush", "EMPTY": ""})
+    assert message in raised.value.message
+    assert "hush" not in raised.value.message
+
+
 def test_the_manual_lists_exactly_the_settings():
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     table = page.partition("## Settings")[2].partition("\n## ")[0]

@@ -118,3 +118,17 @@ def test_a_missing_or_bad_backend_says_what_to_change(flags, cure):
     result = CliRunner().invoke(serve, flags)
     assert result.exit_code == 2
     assert cure in result.output
+
+
+async def test_the_backend_key_needs_tenants_and_the_advice_works(start_backend, serving, tmp_path):
+    backend = await start_backend(api_key="inner")
+    lent = {"WARMROUTE_BACKEND_API_KEY": "inner"}
+    refused = CliRunner().invoke(serve, ["--backend", backend.url], env=lent)
+    assert refused.exit_code == 2
+    file = tmp_path / "router.yaml"
+    file.write_text(re.search("`(tenants: .*?)`", refused.output)[1])
+
+    _, router = await serving(backend, **lent, WARMROUTE_CONFIG=str(file), MY_APP_KEY="outer")
+
+    for key, status in (("outer", 200), ("inner", 401), ("${MY_APP_KEY}", 401), ("", 401)):
+        assert (await router.post(chat(), headers={"x-api-key": key})).status == status

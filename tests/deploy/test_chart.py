@@ -220,6 +220,11 @@ def pools(*roles):
         ({"router": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "above its maxReplicas"),
         ({"secrets": {"tenants": {"name": "keys"}}}, "key"),
         ({"secrets": {"backendApiKey": "the-key-itself"}}, "backendApiKey"),
+        ({"secrets": {"backendApiKey": {"name": "a", "key": "b"}}}, "name it in secrets.tenants"),
+        (
+            {"router": {"env": [{"name": "WARMROUTE_BACKEND_API_KEY", "value": "k"}]}},
+            "name it in secrets.tenants",
+        ),
         ({"networkPolicy": {"clients": [{}]}}, "clients"),
         ({"application": {"containers": [SAME_PORT]}}, "both use port 8000"),
         (

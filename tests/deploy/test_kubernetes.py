@@ -23,7 +23,11 @@ EVERY_OPTION = {
     "imagePullSecrets": [{"name": "registry"}],
     "service": {"type": "LoadBalancer", "annotations": {"a": "1"}},
     "serviceAccount": {"annotations": {"a": "true"}},
-    "secrets": {"tls": {"name": "tls"}, "backendApiKey": {"name": "1", "key": "true"}},
+    "secrets": {
+        "tls": {"name": "tls"},
+        "backendApiKey": {"name": "1", "key": "true"},
+        "tenants": {"name": "1", "key": "2"},
+    },
     "networkPolicy": {"clients": [{"ipBlock": {"cidr": "10.0.0.0/8"}}]},
     "vllm": {"model": "m", "cacheClaim": "1", "args": ["--max-model-len", 1_048_576]},
     "render": {"enabled": True, "maxUnavailable": "50%"},

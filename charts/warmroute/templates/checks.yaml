@@ -9,6 +9,11 @@
     {{- fail (printf "router.config.%s would put keys into a ConfigMap; name a Secret in %s" $key $value) -}}
   {{- end -}}
 {{- end -}}
+{{- $given := dict "WARMROUTE_BACKEND_API_KEY" .Values.secrets.backendApiKey "WARMROUTE_TENANTS" .Values.secrets.tenants -}}
+{{- range $router.env }}{{ $_ := set $given .name true }}{{ end -}}
+{{- if and $given.WARMROUTE_BACKEND_API_KEY (not $given.WARMROUTE_TENANTS) -}}
+  {{- fail "secrets.backendApiKey without secrets.tenants would let any caller use the engines' key; give each client a key: put `my-app: {api_key: KEY}` into a Secret, and name it in secrets.tenants" -}}
+{{- end -}}
 {{- $owned := dict "port" "router.port" "admin_port" "router.adminPort" "limits.drain_s" "router.drainSeconds" -}}
 {{- $_ := set $owned "discovery.kubernetes" "discovery" -}}
 {{- $_ = set $owned "tls.cert_file" "secrets.tls" -}}
@@ -68,7 +73,7 @@
   {{- end -}}
 {{- end -}}
 {{- $cures := dict "--max-num-batched-tokens" "set the pool's maxNumBatchedTokens, which tells the router too" -}}
-{{- $_ = set $cures "--api-key" "name a Secret in secrets.backendApiKey" -}}
+{{- $_ = set $cures "--api-key" "name a Secret in secrets.backendApiKey, and the clients' keys in secrets.tenants" -}}
 {{- $_ = set $cures "--hf-token" "name a Secret in secrets.huggingFaceToken" -}}
 {{- $_ = set $cures "--port" "probes and routers expect 8000" -}}
 {{- $_ = set $cures "--shutdown-timeout" "set vllm.drainSeconds" -}}

@@ -46,8 +46,9 @@ def test_a_clients_key_opens_both_render_and_engine(start_router, connect, keyed
 
 
 def test_the_router_can_hold_the_engines_key(start_router, connect, keyed, prompts):
-    router = start_router(keyed, WARMROUTE_BACKEND_API_KEY=KEY)
-    client = connect(router)
+    tenants = "{app: {api_key: outer}}"
+    router = start_router(keyed, WARMROUTE_BACKEND_API_KEY=KEY, WARMROUTE_TENANTS=tenants)
+    client = connect(router, api_key="outer")
 
     assert [model.id for model in client.openai.models.list()] == [TEXT.name]
     exact_traffic(client, prompts, 30)

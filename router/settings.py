@@ -166,6 +166,7 @@ class LimitSettings(Section):
     media_store_bytes: Annotated[int, Field(ge=MIB)] = 2048 * MIB
     header_s: PositiveFloat = 30.0
     upload_s: PositiveFloat = 300.0
+    stall_s: PositiveFloat = 30.0
     backend_silence_s: PositiveFloat | None = None
     drain_s: PositiveFloat = 600.0
 

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Set
 from dataclasses import dataclass, field
+from typing import Any
 
 BASES = ("exact", "estimated", "none")
 OUTCOMES = ("ok", "client_error", "backend_error", "cut", "aborted")
@@ -112,6 +113,7 @@ class Stats:
     images_sent: Counter[str] = field(default_factory=Counter)
     stages: Counter[tuple[str, str]] = field(default_factory=Counter)
     body_bytes: int = 0
+    uploads: set[Any] = field(default_factory=set)  # the bodies that are still arriving
     open_requests: int = 0
 
     def keep(self, urls: Set[str]) -> None:

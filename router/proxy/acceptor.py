@@ -1,14 +1,15 @@
-"""Accepts connections in batches. uvloop takes one a turn, and a busy loop's turns are long."""
+"""Accepts connections while there is room, and in batches.
+
+uvloop's own server would take every one that comes, and only one in each turn of a busy loop.
+"""
 
 import asyncio
 import contextlib
 import errno
 import socket
-import ssl
 from collections.abc import Callable
 
 from router.fleet.notices import Notices
-from router.tasks import cancel_all
 
 BACKLOG = 4096
 ACCEPTS_PER_TURN = 64
@@ -20,19 +21,16 @@ class Acceptor:
         self,
         host: str,
         port: int,
-        new_protocol: Callable[[], asyncio.Protocol],
-        tls: ssl.SSLContext | None,
-        handshake_s: float,
+        make_room: Callable[[], bool],
+        serve: Callable[[socket.socket], None],
     ) -> None:
         """Listens on each of the host's addresses. Raises OSError."""
         self._sockets = _listen(host, port)
         self.port: int = self._sockets[0].getsockname()[1]
         self._loop = asyncio.get_running_loop()
-        self._new_protocol = new_protocol
-        self._tls = tls
-        self._handshake_s = handshake_s if tls else None
+        self._make_room = make_room
+        self._serve = serve
         self._notices = Notices(f"Port {self.port}")
-        self._opening: set[asyncio.Task[object]] = set()
         self._resume()
 
     def close(self) -> None:
@@ -40,10 +38,6 @@ class Acceptor:
         self._pause()
         while self._sockets:
             self._sockets.pop().close()
-
-    async def abandon_handshakes(self) -> None:
-        await asyncio.sleep(0)  # a task that has yet to start would not close its socket
-        await cancel_all(self._opening)
 
     def _resume(self) -> None:
         for listening in self._sockets:
@@ -54,28 +48,20 @@ class Acceptor:
             self._loop.remove_reader(listening.fileno())
 
     def _accept(self, listening: socket.socket) -> None:
-        for _ in range(ACCEPTS_PER_TURN):
-            try:
-                accepted, _ = listening.accept()
-            except (BlockingIOError, ConnectionError):
-                return
-            except OSError as error:
-                problem = f"cannot accept connections ({error.strerror}): raise ulimit -n."
-                self._notices.warn("accept", problem)
-                self._pause()
-                self._loop.call_later(PAUSE_S, self._resume)
-                return
-            task = self._loop.create_task(self._open(accepted))
-            self._opening.add(task)
-            task.add_done_callback(self._opening.discard)
-
-    async def _open(self, accepted: socket.socket) -> None:
         try:
-            await self._loop.connect_accepted_socket(
-                self._new_protocol, accepted, ssl=self._tls, ssl_handshake_timeout=self._handshake_s
-            )
-        except OSError:  # the client left, or does not speak TLS
-            accepted.close()
+            for _ in range(ACCEPTS_PER_TURN):
+                if not self._make_room():
+                    break
+                self._serve(listening.accept()[0])
+            else:
+                return
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            problem = f"cannot accept connections ({error.strerror}): raise ulimit -n."
+            self._notices.warn("accept", problem)
+        self._pause()  # newcomers wait in the kernel's backlog
+        self._loop.call_later(PAUSE_S, self._resume)
 
 
 def _listen(host: str, port: int) -> list[socket.socket]:

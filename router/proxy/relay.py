@@ -9,7 +9,7 @@ from router.fleet.client import NETWORK_ERRORS
 from router.fleet.upstream import Reply
 from router.protocol.usage import UsageScanner
 from router.proxy.callers import end_to_end
-from router.proxy.listener import break_off
+from router.proxy.listener import break_off, start_reply
 
 # Until the client has been sent something, a failed backend can be replaced unseen. So the
 # reply's headers wait for its first piece, but not so long that a client would miss them.
@@ -62,7 +62,7 @@ class Relay:
             self.outcome = "whole"
             return web.Response(body=piece, status=upstream.status, headers=headers)
         reply = web.StreamResponse(status=upstream.status, headers=headers)
-        write = (await reply.prepare(client) or client.writer).write
+        write = await start_reply(client, reply)
         feed, read, watching = self.scanner.feed, content.readany, True
         while True:
             if piece:

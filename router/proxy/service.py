@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import resource
 import ssl
 import time
 from collections import Counter
@@ -39,6 +40,9 @@ from router.render.planner import Planner
 from router.render.pool import RenderPool
 from router.settings import Settings, TlsSettings
 
+_OWN_DESCRIPTORS = 32  # the event loop, ZeroMQ, ports, and pipes to workers
+_DESCRIPTORS_PER_BACKEND = 6  # events, their replay, and probes
+
 
 @dataclass(frozen=True, slots=True)
 class Router:
@@ -64,9 +68,11 @@ async def running_router(
         await membership.start()
         stack.callback(asyncio.create_task(_tidy(parts, membership)).cancel)
 
-        stats, header_s = parts.stats, settings.limits.header_s
+        stats, limits = parts.stats, settings.limits
         app = App(parts, lambda: main.draining)
-        main: Listener = Listener(app.handle, header_s, stats.refusals)
+        main: Listener = Listener(
+            app.handle, limits, stats.refusals, lambda: _main_descriptors(parts.fleet)
+        )
         store = parts.gallery.store if parts.gallery else None
         metrics = RouterMetrics(
             stats,
@@ -86,7 +92,7 @@ async def running_router(
             return now | {"warnings": [*own, *census.warnings, *now["warnings"]]}
 
         pages = Admin(metrics, state, app.explain)
-        admin = Listener(pages.handle, header_s, Counter())
+        admin = Listener(pages.handle, limits, Counter(), _admin_descriptors)
         for listener, host, port, flag, its_tls in (
             (admin, settings.admin_host, settings.admin_port, "--admin-port", None),
             (main, settings.host, settings.port, "--port", tls),
@@ -96,6 +102,22 @@ async def running_router(
             except ListenError as error:
                 raise ListenError(f"{error}; change {flag} or its host") from None
         yield Router(parts, main, admin)
+
+
+def _descriptor_limit() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 1 << 20 if limit == resource.RLIM_INFINITY else limit
+
+
+def _main_descriptors(fleet: Fleet) -> int:
+    """An eighth is left to the admin port, and one to renders, media and idle upstreams."""
+    limit = _descriptor_limit()
+    reserve = _OWN_DESCRIPTORS + _DESCRIPTORS_PER_BACKEND * len(fleet.backends)
+    return max(limit * 3 // 4 - reserve, limit // 8)
+
+
+def _admin_descriptors() -> int:
+    return _descriptor_limit() // 8
 
 
 async def _start_parts(

@@ -104,14 +104,16 @@ async def test_broken_http_gets_a_json_400(start_backend, start_router, sent):
     await router.drained()
 
 
-async def test_a_chunk_that_breaks_during_the_upload_gets_a_400(start_backend, start_router):
-    router = await start_router(await start_backend())
+async def test_a_chunk_that_breaks_during_the_upload_is_named(start_backend, start_router):
+    router = await start_router(await start_backend(), limits={"stall_s": 0.5})
     start = raw.head(CHAT, "POST", "Transfer-Encoding: chunked") + b"1\r\n{\r\n"
     async with raw.connection(router, start) as (reader, writer):
-        await eventually(lambda: router.metric("body_bytes"), 1)
+        await eventually(lambda: router.inside.parts.stats.body_bytes, 1)
         writer.write(b"zz\r\n")
-        await router.drained()
-        assert (await raw.read_reply(reader)).status == 400
+        reply = await raw.read_reply(reader)
+        assert reply.status in (400, 408)  # aiohttp's compiled parser only stops the body
+        assert "broken" in reply.error
+    await router.drained()
 
 
 @pytest.mark.parametrize("line", ["X-Name: caf\xe9", "Authorization: Bearer \xff", "X-Empty: "])

@@ -52,6 +52,14 @@ def _event_endpoint(text: str) -> str:
     return text
 
 
+def _host_name(text: str) -> str:
+    """People have the URL at hand, or the name with its port."""
+    found = re.fullmatch(r"(?:https?://)?([\w.-]+?)\.?(?::\d+)?/?", text.strip().lower(), re.ASCII)
+    if not found:
+        raise ValueError("must be a host name such as status.example.com")
+    return found[1]
+
+
 def _header_safe(key: SecretStr) -> SecretStr:
     text = key.get_secret_value().strip()
     if not text or not text.isascii() or not text.isprintable():
@@ -184,13 +192,14 @@ class Settings(Section):
     port: Port = 8000
     admin_host: str = "127.0.0.1"
     admin_port: Port = 9090
+    admin_names: list[Annotated[str, AfterValidator(_host_name)]] = []
     policy: Literal["cache-aware", "round-robin", "least-loaded"] = "cache-aware"
     render: RenderSettings = RenderSettings()
     models: dict[str, ModelSettings] = {}
     frontend_decoding: bool = False
     media_url: ServerUrl | None = None
     allow_media_hosts: list[Annotated[str, AfterValidator(check_allowed_host)]] = []
-    tenants: dict[str, TenantSettings] = {}
+    tenants: dict[Annotated[str, StringConstraints(min_length=1)], TenantSettings] = {}
     backend_api_key: ApiKey | None = None
     tls: TlsSettings = TlsSettings()
     limits: LimitSettings = LimitSettings()

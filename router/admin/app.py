@@ -1,7 +1,7 @@
 """The admin port."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from aiohttp import web
@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Metric, Pr
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
+from router.admin.origin import refuse_other_sites
 from router.admin.page import status_page
 from router.protocol.apis import APIS
 from router.protocol.errors import ApiError
@@ -21,9 +22,11 @@ class Admin:
     def __init__(
         self,
         metrics: Collector,
-        state: Callable[[], dict[str, Any]],
+        state: Callable[[web.BaseRequest], dict[str, Any]],
         explain: Callable[[web.BaseRequest, str], Awaitable[dict[str, Any]]],
+        names: Collection[str] = (),
     ) -> None:
+        self._names = names
         self._registry = CollectorRegistry()
         self._registry.register(metrics)
         ProcessCollector(registry=self._registry)
@@ -33,13 +36,14 @@ class Admin:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         """Raises ApiError."""
+        refuse_other_sites(request, self._names)
         method, path = request.method, request.path
         if method == "POST" and path.startswith(EXPLAIN) and path.removeprefix(EXPLAIN) in APIS:
             return web.json_response(await self._explain(request, path.removeprefix(EXPLAIN)))
         if method == "GET" and path == "/":
             return web.Response(body=self._page, headers=self._page_headers)
         if method == "GET" and path == "/state":
-            return web.json_response(self._state())
+            return web.json_response(self._state(request))
         if method == "GET" and path == "/metrics":
             return await self._metrics()
         routes = "GET /, GET /metrics, GET /state and POST /explain/<inference path>"

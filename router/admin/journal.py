@@ -57,7 +57,16 @@ class Decision(msgspec.Struct, gc=False):
 
 
 class Story:
-    __slots__ = ("decisions", "id", "laid_out_at", "received_at", "route", "span", "started_at")
+    __slots__ = (
+        "decisions",
+        "id",
+        "laid_out_at",
+        "received_at",
+        "route",
+        "span",
+        "started_at",
+        "tenant",
+    )
 
     def __init__(self, identifier: str, route: str) -> None:
         self.id = identifier
@@ -65,6 +74,7 @@ class Story:
         self.started_at = self.received_at = self.laid_out_at = time.monotonic()
         self.decisions: list[Decision] = []
         self.span: object = None
+        self.tenant = ""
 
 
 class Tracer(Protocol):

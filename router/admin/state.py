@@ -21,7 +21,9 @@ def router_state(
     journal: Journal,
     held: int,
     roles: Mapping[str, str] | None = None,
+    tenant: str | None = None,
 ) -> dict[str, Any]:
+    """With a `tenant`, the decisions are that tenant's only."""
     return {
         "backends": [
             _rank_state(backend, rank, (roles or {}).get(backend.url), stats.backends[backend.url])
@@ -43,6 +45,7 @@ def router_state(
         "decisions": [
             _decision_state(story, decision)
             for story in reversed(journal.recent)
+            if tenant in (None, story.tenant)
             for decision in reversed(story.decisions)
         ],
     }

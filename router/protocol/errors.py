@@ -10,6 +10,7 @@ from router.protocol.apis import MESSAGES
 _TYPES = {
     400: ("BadRequestError", "invalid_request_error"),
     401: ("AuthenticationError", "authentication_error"),
+    403: ("PermissionDeniedError", "permission_error"),
     404: ("NotFoundError", "not_found_error"),
     405: ("MethodNotAllowedError", "invalid_request_error"),
     408: ("RequestTimeoutError", "timeout_error"),

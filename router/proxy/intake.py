@@ -26,7 +26,7 @@ async def receive(
 ) -> Call:
     """The caller must `let_go_of_body` in the end, or release `body` if this raises ApiError."""
     await body.receive(client)
-    story.received_at = time.monotonic()
+    story.received_at, story.tenant = time.monotonic(), tenant.name
     caller, edits = tenant.caller, parts.roster.edits
     if edits or not parts.settings.allow_processor_fields:
         caller = _with_edits(tenant, edits, parts.settings.allow_processor_fields)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from aiohttp import web
+
 from router.admin.app import Admin
 from router.admin.journal import Journal, Tracer
 from router.admin.metrics import RouterMetrics
@@ -26,6 +28,7 @@ from router.fleet.notices import Notices
 from router.fleet.upstream import Upstream
 from router.media.store import MediaStore
 from router.policy.dispatcher import Dispatcher
+from router.protocol.errors import ApiError
 from router.proxy.app import App
 from router.proxy.binder import Binder
 from router.proxy.callers import Callers
@@ -83,15 +86,9 @@ async def running_router(
             census,
             lambda: bool(parts.roster.lineup(None).route.targets),
         )
-
-        def state() -> dict[str, Any]:
-            roles = {url: member.role for url, member in parts.roster.members.items()}
-            held = parts.dispatcher.held
-            now = router_state(parts.fleet, pool, stats, parts.journal, held, roles)
-            own = [f"The router {warning}" for warning in parts.notices.open.values()]
-            return now | {"warnings": [*own, *census.warnings, *now["warnings"]]}
-
-        pages = Admin(metrics, state, app.explain)
+        state = functools.partial(_state, parts, pool, census)
+        names = [*settings.admin_names, settings.admin_host.lower()]
+        pages = Admin(metrics, state, app.explain, names)
         admin = Listener(pages.handle, limits, Counter(), _admin_descriptors)
         for listener, host, port, flag, its_tls in (
             (admin, settings.admin_host, settings.admin_port, "--admin-port", None),
@@ -102,6 +99,24 @@ async def running_router(
             except ListenError as error:
                 raise ListenError(f"{error}; change {flag} or its host") from None
         yield Router(parts, main, admin)
+
+
+def _state(
+    parts: Parts, pool: RenderPool, census: Census, request: web.BaseRequest
+) -> dict[str, Any]:
+    """Probes ask with no key, so the lack of one only hides the decisions."""
+    tenant = None
+    if parts.settings.tenants:
+        try:
+            tenant = parts.callers.admit(request).name
+        except ApiError:
+            tenant = ""
+    roles = {url: member.role for url, member in parts.roster.members.items()}
+    held = parts.dispatcher.held
+    now = router_state(parts.fleet, pool, parts.stats, parts.journal, held, roles, tenant)
+    own = [f"The router {warning}" for warning in parts.notices.open.values()]
+    warnings = [*own, *census.warnings, *now["warnings"]]
+    return now | {"warnings": warnings, "decisions_need_key": tenant == ""}
 
 
 def _descriptor_limit() -> int:

@@ -192,3 +192,41 @@ async def test_it_fits_a_phone(start_backend, start_router, open_page):
     await router.post(chat(model="m" * 200), headers={"X-Request-Id": "x" * 128})
     page = await open_page(router.admin_url, viewport={"width": 360, "height": 700})
     assert await page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+async def test_a_key_shows_its_tenants_decisions(start_backend, start_router, open_page):
+    tenants = {name: {"api_key": f"key-{name}"} for name in ("ours", "theirs")}
+    router = await start_router(await start_backend(), tenants=tenants)
+    for name in tenants:
+        await router.post(P, headers={"x-api-key": f"key-{name}", "X-Request-Id": name})
+    page = await open_page(router.admin_url)
+    decisions = page.locator("#decisions")
+    await expect(decisions).to_contain_text("Enter a tenant's API key")
+    await page.get_by_label("API key").fill("ключ")
+    await expect(decisions).to_contain_text("is no tenant's")
+
+    await page.get_by_label("API key").fill("key-ours")
+
+    await expect(decisions).to_contain_text("ours")
+    await expect(decisions).not_to_contain_text("theirs")
+    await expect(await explain(page, P)).to_contain_text("It would go to")
+
+
+async def test_another_sites_page_cannot_make_it_render(stack, start_backend, start_router):
+    async def blank(request):
+        return web.Response(text="<p>", content_type="text/html")
+
+    backend = await start_backend()
+    router = await start_router(backend)
+    site = web.Application()
+    site.router.add_get("/", blank)
+    other = await stack.enter_async_context(TestServer(site))
+    post = "([url, body]) => fetch(url, {method: 'POST', mode: 'no-cors', body}).then(() => 0)"
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=program("chromium"))
+        page = await browser.new_page()
+        for url, renders in ((str(other.make_url("/")), 0), (router.admin_url, 1)):
+            await page.goto(url)
+            await page.evaluate(post, [f"{router.admin_url}/explain{API_PATHS[0]}", json.dumps(P)])
+            assert backend.count("render") == renders
+        await browser.close()

@@ -4,6 +4,8 @@
 {{- $own := dict "port" (int $router.port) "admin_host" "0.0.0.0" "admin_port" (int $router.adminPort) -}}
 {{- $_ := set $own "host" (ternary "0.0.0.0" "127.0.0.1" (empty .Values.application.containers)) -}}
 {{- $_ = set $own "limits" (dict "drain_s" (int $router.drainSeconds)) -}}
+{{- $adminName := printf "%s.%s" (include "warmroute.name" (list . "admin")) .Release.Namespace -}}
+{{- $_ = set $own "admin_names" (append ($router.config.admin_names | default list) $adminName) -}}
 {{- if .Values.secrets.tls -}}
 {{- $_ = set $own "tls" (dict "cert_file" "/etc/warmroute-tls/tls.crt" "key_file" "/etc/warmroute-tls/tls.key") -}}
 {{- end -}}

@@ -54,10 +54,14 @@ function describeAnswer({ prompt_tokens, chosen, render_failure, backends }) {
   return [element("p", "", "It would go to ", element("b", "", chosen), why), element("div", "scroll short", table)];
 }
 
+const typedKey = () => byId("key").value.trim();
+
+/** Nothing for text that no header can hold. */
+const credentials = () => (/^[ -~]+$/.test(typedKey()) ? { Authorization: `Bearer ${typedKey()}` } : null);
+
 async function askRouter() {
-  const key = byId("key").value.trim();
-  if (/[^ -~]/.test(key)) throw new Error("An API key has only ASCII characters.");
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  if (typedKey() && !credentials()) throw new Error("An API key has only ASCII characters.");
+  const headers = { "Content-Type": "application/json", ...credentials() };
   // The text goes as it is: parsing it here would reorder keys and round numbers.
   const request = { method: "POST", headers, body: byId("body").value };
   const reply = await fetch(`explain${byId("route").value}`, request).catch(() => {

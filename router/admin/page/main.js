@@ -14,6 +14,11 @@ function isSelecting() {
   return !selection.isCollapsed && [...document.querySelectorAll(".live")].some((one) => one.contains(selection.anchorNode));
 }
 
+function askForKey() {
+  const advice = typedKey() ? "That API key is no tenant's." : "Enter a tenant's API key above to see its requests.";
+  fillTable(byId("decisions"), DECISION_COLUMNS, [], advice);
+}
+
 function draw(state) {
   const period = readings.period();
   drawHealth(state);
@@ -22,14 +27,16 @@ function draw(state) {
   drawChart(readings.curve());
   drawBackends(state, period);
   drawRenderers(state);
-  drawDecisions(state);
+  if (state.decisions_need_key) askForKey();
+  else drawDecisions(state);
   firstModel = state.backends.flatMap((row) => row.models)[0];
   offerSample(firstModel);
 }
 
 async function readState() {
   try {
-    const reply = await fetch("state", { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+    const signal = AbortSignal.timeout(PATIENCE_MS);
+    const reply = await fetch("state", { cache: "no-store", headers: { ...credentials() }, signal });
     return reply.ok ? await reply.json() : null;
   } catch {
     return null;

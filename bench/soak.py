@@ -33,6 +33,7 @@ LEVEL_GROWTH = 0.05
 # Few clients and short replies, so that the router has time to render every request.
 FILL_CLIENTS, FILL_STREAM_S, FILL_REQUESTS = 48, 0.01, 2000
 MIB = 1 << 20
+WRONG = "Of those, wrong"
 COUNTS = ("open_requests", "in_flight", "queued_requests", "queued_tokens", "body_bytes")
 
 
@@ -156,8 +157,10 @@ def counters(router: Warmroute) -> Counter[str]:
             + total("background_renders", outcome="failed"),
             "Event gaps": total("event_gaps"),
             "Event batches lost for good": total("event_batches_lost"),
-            "Exact predictions checked": total("predictions_checked", basis="exact"),
-            "Of those, right": total("predictions_matched", basis="exact"),
+            "Predictions checked": total("predictions_checked"),
+            "Of those, exact": total("predictions_checked", basis="exact"),
+            WRONG: total("predictions_checked", basis="exact")
+            - total("predictions_matched", basis="exact"),
         }
     )
 
@@ -192,7 +195,10 @@ def findings(
         ("Complete and correct", f"{traffic.outcomes['complete']:,}", True),
         ("Failed", str(dict(traffic.failures) or 0), not traffic.failures),
         ("Streams open, median", f"{open_streams:,.0f}", open_streams >= streams),
-        *((name, f"{count:,.0f}", count > 0) for name, count in counted.items()),
+        *(
+            (name, f"{count:,.0f}", (count > 0) != (name == WRONG))
+            for name, count in counted.items()
+        ),
         ("Event lag, median", f"{lag_s:.2f} s", True),
         ("Counts not at zero", str(left or "none"), not left),
         ("Errors in the log", str(errors[:3] or 0), not errors),

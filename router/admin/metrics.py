@@ -21,7 +21,7 @@ from router.admin.stats import (
     Stats,
 )
 from router.cache.backend import SKIP_REASONS
-from router.cache.forecast import CAUSES
+from router.cache.prediction import CAUSES
 from router.discovery import KINDS, Census
 from router.fleet.fleet import Fleet
 from router.fleet.rank import Rank

@@ -9,9 +9,11 @@ import xxhash
 
 from router.cache.adoption import SentPrompts
 from router.cache.blocks import BlockTable
+from router.cache.changes import Clock
 from router.cache.groups import FULL_KINDS, SideGroup, Tiers, agreed_hit
 from router.cache.keys import Geometry, event_key, first_block_media, layout_key
 from router.cache.orphans import Link, Orphan, Orphanage
+from router.cache.races import Writer, Writers
 from router.cache.tree import ABSENT, ANNOUNCED, Claim, Path, PrefixTree
 from router.protocol.events import AllBlocksCleared, BlockRemoved, BlockStored, EngineHash, Event
 from router.protocol.layout import Layout, pack_tokens
@@ -27,8 +29,9 @@ _GPU = ("GPU", None, "gpu")
 
 
 class BackendCache:
-    def __init__(self, tree_for: Callable[[Geometry], PrefixTree]) -> None:
+    def __init__(self, tree_for: Callable[[Geometry], PrefixTree], clock: Clock) -> None:
         self._tree_for = tree_for
+        self._clock = clock
         self.enabled = True
         self.has_events = False
         self.speculates = False
@@ -40,15 +43,17 @@ class BackendCache:
 
     def _start_empty(self, geometry: Geometry) -> None:
         self.geometry = geometry
-        self.tiers = Tiers()
-        self.table = BlockTable(self._tree_for(geometry), self.tiers)
+        self.tiers = Tiers(self._clock)
+        self.table = BlockTable(self._tree_for(geometry), self.tiers, self._clock)
         self.orphans = Orphanage(geometry)
         self.side_groups: dict[int, SideGroup] = {}
-        self.claims: dict[Claim, Layout] = {}
+        self.claims: dict[Claim, Writer] = {}
+        self.writers = Writers()
         self.missed_events = False
+        self._evicted_since_loss = math.inf  # in blocks
         self.drops_last_block = False
         self._lead_group: int | None = None
-        self._sent = SentPrompts(self._is_announced)
+        self._sent = SentPrompts(self.is_announced)
         self._new_orphans: list[Orphan] = []
 
     def reset(self, geometry: Geometry | None = None) -> None:
@@ -73,10 +78,10 @@ class BackendCache:
             self._change_geometry(Geometry(block_tokens))
 
     def _change_geometry(self, geometry: Geometry) -> None:
-        kept = self.side_groups, self.missed_events, self._sent
+        kept = self.side_groups, self.missed_events, self._evicted_since_loss, self._sent
         self.side_groups = {}
         self.reset(geometry)
-        self.side_groups, self.missed_events, self._sent = kept
+        self.side_groups, self.missed_events, self._evicted_since_loss, self._sent = kept
 
     @property
     def follows_events(self) -> bool:
@@ -99,6 +104,19 @@ class BackendCache:
             or all(group.has_exact_rule(block_tokens) for group in self.side_groups.values())
         )
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether every hit follows from the events that were seen."""
+        return self._evicted_since_loss >= self.capacity_blocks and self.is_exact
+
+    def note_missed_events(self) -> None:
+        """What they stored or removed is in doubt until the engine has turned its cache over."""
+        self.missed_events = True
+        self._evicted_since_loss = 0
+
+    def note_first_batch(self) -> None:
+        self.missed_events, self._evicted_since_loss = False, math.inf
+
     def apply(self, events: Iterable[Event], now: float) -> None:
         self.table.clock += 1
         evicted: list[EngineHash] = []  # engines send an event for each, but evict whole chains
@@ -118,6 +136,7 @@ class BackendCache:
             elif type(event) is AllBlocksCleared:
                 self.clear_gpu()
                 self.table.clock += 1
+                self._evicted_since_loss = math.inf
             else:
                 self.skipped[getattr(event, "reason", "corrupt")] += 1
         if evicted:
@@ -139,6 +158,7 @@ class BackendCache:
     def expire(self, now: float) -> None:
         self.orphans.expire(now)
         self._sent.expire(now)
+        self.writers.expire(now)
 
     def _append(self, event: BlockStored) -> bool:
         """The shortcut for most stores: plain blocks at the end of a run. False for any other."""
@@ -174,7 +194,7 @@ class BackendCache:
         elif group == self._lead_group or (self._lead_group is None and _can_lead(event)):
             self._store_lead(event, group, now)
         elif event.kv_cache_spec_kind or event.group_idx is not None:
-            side = self.side_groups.get(group) or SideGroup.of(event)
+            side = self.side_groups.get(group) or SideGroup.of(event, self._clock)
             self.side_groups[group] = side
             side.block_tokens = max(side.block_tokens, event.block_size)
             side.on_gpu.add(event.block_hashes, 2 * self.capacity_blocks)
@@ -236,7 +256,8 @@ class BackendCache:
             for claim in list(run.claims):
                 if claim in self.claims and run is claim.runs[-1] and run.claims[claim] <= end:
                     claim.announced = True
-                    self._sent.discard(self.claims[claim])
+                    self._sent.discard(self.claims[claim].prompt.layout)
+                    self.writers.note_announced(self.claims[claim])
                     self.release(claim)
 
     def _place_children(self, parents: list[EngineHash]) -> None:
@@ -276,6 +297,7 @@ class BackendCache:
 
     def _evict(self, hashes: list[EngineHash]) -> None:
         """Empties the list."""
+        self._evicted_since_loss += len(hashes)
         hashes.reverse()
         while hashes:
             if not self.table.remove_last(hashes) and not self.orphans.note_removal(hashes.pop()):
@@ -300,19 +322,21 @@ class BackendCache:
 
     def _note_loss(self, block_hash: EngineHash | None) -> None:
         if block_hash is not None and (place := self.table.locate(block_hash)):
-            place[0].removed_at = self.table.clock
+            self.table.note_removal(*place)
             self.table.trim_later(place[0])
 
-    def claim(self, layout: Layout, blocks: int, held_blocks: int) -> Claim:
-        key = layout_key(layout, self.geometry)
-        claim = self.table.tree.claim(self.table, key, blocks, held_blocks)
-        self.claims[claim] = layout
+    def claim(self, writer: Writer, blocks: int, held_blocks: int) -> Claim:
+        prompt = writer.prompt
+        key = layout_key(prompt.layout, self.geometry)
+        ends_prompt = prompt.known_tokens + prompt.layout.sibling_tokens == prompt.total_tokens
+        claim = self.table.claim(key, blocks, held_blocks, ends_prompt)
+        self.claims[claim] = writer
         return claim
 
     def release(self, claim: Claim) -> None:
         if claim in self.claims:
             del self.claims[claim]
-            self.table.tree.release(claim)
+            self.table.release(claim)
 
     @property
     def expects_orphans(self) -> bool:
@@ -320,7 +344,7 @@ class BackendCache:
 
     def note_sent(self, layout: Layout, sent_s: float, until_s: float) -> None:
         """Offers a dispatched prompt to the orphans that arrive between the two times."""
-        if self._is_announced(layout, self.geometry.full_blocks(len(layout))):
+        if self.is_announced(layout, self.geometry.full_blocks(len(layout))):
             self._sent.discard(layout)
         elif adoption := self._sent.add(layout, sent_s, until_s, self.orphans):
             self._adopt(*adoption)
@@ -337,7 +361,7 @@ class BackendCache:
         self.vouch(layout, link.blocks, link.parent)
         self._place_children([link.parent])
 
-    def _is_announced(self, layout: Layout, blocks: int) -> bool:
+    def is_announced(self, layout: Layout, blocks: int) -> bool:
         return self.table.is_announced(layout_key(layout, self.geometry), blocks)
 
     def holds(self, layout: Layout, blocks: int) -> bool:

@@ -6,7 +6,18 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
-from router.cache.tree import ABSENT, ANNOUNCED, VOUCHED, Holding, Path, PrefixTree, Run
+from router.cache.changes import Changes, Clock
+from router.cache.tree import (
+    ABSENT,
+    ANNOUNCED,
+    VOUCHED,
+    Claim,
+    Holding,
+    Path,
+    PrefixTree,
+    Run,
+    TreeMatch,
+)
 from router.protocol.events import EngineHash
 
 _ANNOUNCED = bytes([ANNOUNCED])
@@ -21,7 +32,9 @@ Place = tuple[Holding, int]
 
 
 class BlockTable:
-    def __init__(self, tree: PrefixTree, offloaded: Collection[EngineHash | None]) -> None:
+    def __init__(
+        self, tree: PrefixTree, offloaded: Collection[EngineHash | None], clock: Clock
+    ) -> None:
         self.tree = tree
         self.blocks = 0
         self.places = 0  # blocks, and the removed ones that are still on record
@@ -36,6 +49,47 @@ class BlockTable:
         self._untrimmed: OrderedDict[Holding, int] = OrderedDict()
         self._untrimmed_blocks = 0
         self._eroding: Place | None = None
+        self._former_counts = Changes[int](clock)  # by run
+        self._former_claims = Changes[tuple[tuple[int, int], ...]](clock)
+
+    def match_at(self, path: Path, moment: int) -> TreeMatch:
+        """This table's part of a match, as it was. Raises ForgottenError."""
+        found, held = TreeMatch(path, {}, {}, {}), 0
+        for run, _, end in path:
+            if held == run.depth:
+                present = run.holdings[self].count if self in run.holdings else 0
+                held += min(end, self._former_counts.value_at(moment, run, present))
+            for stop, prompt_end in self._former_claims.value_at(moment, run, self._claims_on(run)):
+                found.add_claim(self, run.depth + min(end, stop), prompt_end)
+        found.held[self] = held
+        return found
+
+    def _claims_on(self, run: Run) -> tuple[tuple[int, int], ...]:
+        return tuple(
+            {(end, one.prompt_end) for one, end in run.claims.items() if one.owner is self}
+        )
+
+    def _note_change(self, holding: Holding) -> None:
+        if holding.noted_at != (moment := self._former_counts.clock.moment):
+            holding.noted_at = moment
+            self._former_counts.note(holding.run, holding.count)
+
+    def claim(self, key: bytes, blocks: int, held: int, ends_prompt: bool) -> Claim:
+        """Marks only the runs beyond `held`, so that hot prefixes collect no claims."""
+        claim = Claim(self, blocks if ends_prompt else 0, [])
+        for run, _, end in self.tree.walk(key, blocks, grow=True):
+            if run.depth + end > held:
+                self._former_claims.note(run, self._claims_on(run))
+                run.claims[claim] = end
+                claim.runs.append(run)
+        return claim
+
+    def release(self, claim: Claim) -> None:
+        while claim.runs:
+            run = claim.runs.pop()
+            self._former_claims.note(run, self._claims_on(run))
+            del run.claims[claim]
+            self.tree.prune(run)
 
     def locate(self, block_hash: EngineHash) -> Place | None:
         holding = self._by_use.get(self._by_hash.get(block_hash, 0))
@@ -83,6 +137,7 @@ class BlockTable:
         if not hashes or not self.tree.extend(run, begin, key):
             return None
         count, number, by_hash = len(hashes), holding.number, self._by_hash
+        self._note_change(holding)
         holding.hashes += tuple(hashes)
         holding.states += _ANNOUNCED * count
         for block_hash in hashes:
@@ -121,7 +176,7 @@ class BlockTable:
             self.blocks += len(hashes)
             return
         if state and VOUCHED in states[span]:
-            holding.removed_at = self.clock  # the engine had to compute what we vouched for
+            self.note_removal(holding, begin)  # the engine had to compute what we vouched for
         if holding.hashes[span].count(None) == len(hashes):  # quicker than naming each
             holding.hashes = (*holding.hashes[:begin], *hashes, *holding.hashes[span.stop :])
             self._by_hash.update(zip(hashes, repeat(holding.number)))
@@ -204,11 +259,17 @@ class BlockTable:
         self._vacate(holding, position - 1)
         return True
 
+    def note_removal(self, holding: Holding, first: int) -> None:
+        """Before the states change."""
+        self._note_change(holding)
+        holding.run.note_loss(self)
+        if holding.removed_at != self.clock or first < holding.removed_from:
+            holding.removed_at, holding.removed_from = self.clock, first
+
     def _vacate(self, holding: Holding, first: int, count: int = 1) -> None:
         if held := count - holding.states.count(ABSENT, first, first + count):
+            self.note_removal(holding, first)
             holding.states[first : first + count] = bytes(count)
-            holding.run.note_loss(self)
-            holding.removed_at = self.clock
             self.blocks -= held
             self._eroding = holding, first
             self.trim_later(holding, held)
@@ -233,7 +294,7 @@ class BlockTable:
             if holding := run.holdings.get(self):
                 last = min(end, len(holding.states), stop - run.depth)
                 for position in range(max(0, first - run.depth), last):
-                    holding.removed_at = self.clock
+                    self.note_removal(holding, position)
                     _, stored_at = self._spares.pop(holding.hashes[position], (0, 0))
                     if stored_at <= since:
                         self._vacate(holding, position)
@@ -266,9 +327,8 @@ class BlockTable:
     def _empty(self, holding: Holding, first: int) -> None:
         count = len(holding.states) - first
         self.blocks -= count - holding.states.count(ABSENT, first)
+        self.note_removal(holding, first)
         holding.states[first:] = bytes(count)
-        holding.run.note_loss(self)
-        holding.removed_at = self.clock
         if self._spares:
             _pop_all(self._spares, holding.hashes[first:])
 
@@ -311,6 +371,7 @@ class BlockTable:
             _pop_all(self._spares, hashes)
 
     def _holding(self, run: Run) -> Holding:
+        """For a change."""
         holding = run.holdings.get(self)
         if holding is None:
             self._last_number += 1
@@ -318,6 +379,7 @@ class BlockTable:
             run.holdings[self] = self._by_use[holding.number] = holding
         else:
             self._by_use.move_to_end(holding.number)
+        self._note_change(holding)
         return holding
 
 

@@ -1,59 +1,119 @@
-"""A prediction from dispatch to reply: it claims the prompt, is checked, and mends the index."""
+"""A request's part in the index, from dispatch to reply: its claim, and its prediction."""
+
+from collections.abc import Iterable
 
 from router.cache.backend import BackendCache
-from router.cache.index import EVENT_TRAIL_S, CacheIndex, Hit, readable_blocks
+from router.cache.index import CacheIndex, Hit, readable_blocks
 from router.cache.keys import layout_key
 from router.cache.orphans import KEEP_ORPHANS_S
-from router.cache.tree import Claim, Holding, Path
+from router.cache.prediction import Prediction
+from router.cache.races import EVENT_TRAIL_S, MAX_WRITERS, Writer
+from router.cache.tree import Claim
 from router.protocol.layout import Layout, Prompt
 from router.protocol.usage import Usage
-
-CAUSES = (
-    "estimate",  # the layout was not, or not wholly, known
-    "parallel",  # several prompts or samples, which hit each other's blocks
-    "layout",  # the renderer and the engine made different tokens
-    "history",  # the backend publishes no usable events
-    "in_flight",  # a prompt that was counted as held had not been computed yet
-    "evicted",  # blocks were removed between dispatch and reply
-    "concurrent",  # blocks were stored or adopted between dispatch and reply
-    "engine_rule",  # speculative decoding dropped a block, or a hit ended inside one
-    "phantom",  # the index had blocks that the engine lacked
-    "missing",  # the engine had blocks that the index lacked
-)
 
 
 class Forecast:
     __slots__ = (
         "_cache",
         "_claim",
-        "_clock",
+        "_earlier",
         "_generation",
-        "_holdings",
+        "_heard_until_s",
         "_index",
         "_late_layout",
-        "_sent_s",
+        "_moment",
         "_state",
         "_until_s",
+        "_was_complete",
+        "_writer",
         "hit",
+        "prediction",
         "prompt",
     )
 
     def __init__(
         self, index: CacheIndex, cache: BackendCache, prompt: Prompt, hit: Hit, now: float
     ) -> None:
-        """`hit` must be fresh from the index."""
+        """`hit` must be fresh from the index. `prompt` and `hit` stay as they were at dispatch."""
         self.prompt = prompt
         self.hit = hit
+        self.prediction = Prediction(cache, prompt, hit)
         self._index = index
         self._cache = cache
-        self._sent_s = now
-        self._clock = cache.table.clock
         self._generation = cache.generation
-        self._holdings = cache.table.touch(hit.path)
+        self._was_complete = cache.is_complete
+        self._moment = 0 if prompt.exact else index.clock.mark()
         self._late_layout: Layout | None = None
         self._until_s = now + KEEP_ORPHANS_S  # when its events will be in
         self._state = "sent"
+        self._writer = Writer(prompt, now)
+        self._earlier = cache.writers.current(now)
+        self._heard_until_s = cache.writers.heard_until_s
         self._claim = self._stake(prompt, hit)
+        if self._claim or not prompt.exact:
+            cache.writers.add(self._writer)
+        if hit.pending_tokens:
+            self._find_races()
+
+    @property
+    def looks_exact(self) -> bool:
+        """Whether it comes from a whole layout and from all the events."""
+        return self.prediction.prompt.exact and self._was_complete
+
+    def stayed_exact(self) -> bool:
+        """Whether nothing since could have changed the hit. The reply has no say in that."""
+        return (
+            self.looks_exact
+            and self._cache.is_complete
+            and not self.prediction.is_undercut
+            and not (self._writer.is_raced or self._find_races())
+        )
+
+    def _find_races(self) -> bool:
+        """Whether a request that was sent before it, and not announced, may change its hit."""
+        prompt, hit, geometry = self.prediction.prompt, self.prediction.hit, self._cache.geometry
+        writer, readable = self._writer, readable_blocks(prompt, geometry)
+        found = len(self._earlier) == MAX_WRITERS  # so there may have been more
+        for other in self._earlier:
+            went_first = other.is_computed and other.done_s <= writer.sent_s
+            sure_tokens = hit.tokens if went_first else hit.tokens - hit.pending_tokens
+            blocks = sure_tokens // geometry.block_tokens + 1
+            if blocks > readable or other.done_s <= self._heard_until_s:
+                continue
+            if other.may_store(layout_key(prompt.layout, geometry), blocks, geometry):
+                found = True
+                if other.prompt.exact:  # else its layout may yet come, and show otherwise
+                    writer.is_raced = True
+                    other.is_raced |= other.done_s > writer.sent_s
+        return found
+
+    def check(self, usage: Usage, parallel: bool, may_be_stale: bool = False) -> str | None:
+        """See `Prediction.check`."""
+        cause = self.prediction.check(usage, parallel, may_be_stale)
+        if cause == "history" and self._state == "served":
+            self._remember()  # whatever the engine lacked then, it has computed since
+        return cause
+
+    def settle(self, layout: Layout, candidates: Iterable[BackendCache]) -> int | None:
+        """Predicts again for the whole layout, by what the index held at dispatch.
+
+        Returns the longest hit among the candidates then, or None if there is nothing to settle by.
+        """
+        if not self._moment or self._generation != self._cache.generation:
+            return None
+        whole = Prompt.whole(layout)
+        hits = self._index.match_at(self._moment, whole, [self._cache, *candidates])
+        if hits[0] is None:
+            return None
+        self.prediction.restate(whole, hits[0])
+        self._find_races()
+        return max(hit.tokens for hit in hits if hit)
+
+    def note_computed(self, now: float) -> None:
+        """The engine is past the prompt."""
+        self._writer.is_computed = True
+        self._writer.done_s = min(now, self._writer.done_s)
 
     def _stake(self, prompt: Prompt, hit: Hit) -> Claim | None:
         cache = self._cache
@@ -70,10 +130,12 @@ class Forecast:
         longest = readable_blocks(prompt, cache.geometry) - cache.drops_last_block
         if held == longest and cache.holds(prompt.layout, blocks):
             return None
-        return cache.claim(prompt.layout, blocks, held)
+        return cache.claim(self._writer, blocks, held)
 
     def learn(self, layout: Layout, now: float) -> None:
         """For a layout that was rendered after the dispatch, and perhaps after the reply."""
+        cache, whole = self._cache, Prompt.whole(layout)
+        self._writer.prompt = whole
         if self._state == "failed" or self._generation != self._cache.generation:
             return
         self._late_layout = layout
@@ -83,8 +145,11 @@ class Forecast:
             self._remember()
             return
         self._drop_claim()
-        whole = Prompt.whole(layout)
-        self._claim = self._stake(whole, self._index.match(whole, [self._cache], now)[0])
+        # Once its events are in, they alone say where a hit can end.
+        if cache.is_announced(layout, cache.geometry.full_blocks(len(layout))):
+            cache.writers.note_announced(self._writer)
+            return
+        self._claim = self._stake(whole, self._index.match(whole, [cache], now)[0])
         if served and self._claim:  # its events may still be on their way
             self._offer()
             self._index.release_later(self._cache, self._claim, now)
@@ -95,6 +160,8 @@ class Forecast:
             return
         self._state = "served" if served else "failed"
         self._until_s = now + EVENT_TRAIL_S
+        self._writer.is_computed |= served
+        self._writer.done_s = min(now, self._writer.done_s)
         claim, cache = self._claim, self._cache
         if self._generation != cache.generation or (claim and claim.announced):
             return
@@ -112,7 +179,7 @@ class Forecast:
         cache, prompt = self._cache, self.prompt
         is_whole = 0 < prompt.known_tokens == len(prompt.layout)
         if cache.has_events and (self._late_layout or is_whole):
-            cache.note_sent(self._late_layout or prompt.layout, self._sent_s, self._until_s)
+            cache.note_sent(self._late_layout or prompt.layout, self._writer.sent_s, self._until_s)
 
     def _remember(self) -> None:
         """Without events, what was served is all that there is to go by."""
@@ -130,83 +197,3 @@ class Forecast:
         if self._claim is not None:
             self._cache.release(self._claim)
             self._claim = None
-
-    def check(self, usage: Usage, parallel: bool, may_be_stale: bool = False) -> str | None:
-        """Returns the likely cause of a mismatch. Call it before `close`.
-
-        A layout that `may_be_stale` is doubted before the index is.
-        """
-        actual, prompt = usage.cached_tokens, self.prompt
-        if actual is None or actual == self.hit.tokens:
-            return None
-        if parallel or prompt.layout.sibling_tokens:
-            return "parallel"
-        if not prompt.exact:
-            return "estimate"
-        if usage.prompt_tokens != prompt.total_tokens:
-            return "layout"
-        if self._generation != self._cache.generation:
-            return "evicted"
-        if self._follows_engine_rule(actual):
-            return "engine_rule"
-        explain = self._too_high if actual < self.hit.tokens else self._too_low
-        cause = explain(actual, may_be_stale)
-        return cause if self._cache.follows_events or cause == "layout" else "history"
-
-    def _follows_engine_rule(self, actual: int) -> bool:
-        cache = self._cache
-        block_tokens = cache.geometry.block_tokens
-        if actual % block_tokens:
-            return actual - actual % block_tokens == self.hit.tokens
-        if cache.tiers and actual == self.prompt.total_tokens == self.hit.tokens + block_tokens:
-            cache.tiers.cpu.loads_last_block = True  # self-describing events do not give it away
-            return True
-        # Some draft models make an engine without lookahead drop a block, and no event says so.
-        surprise = block_tokens if cache.drops_last_block else -block_tokens
-        if not cache.speculates or cache.geometry.lookahead_tokens or self.hit.pending_tokens:
-            return False
-        if actual - self.hit.tokens != surprise or self._lost_blocks(self._holdings):
-            return False
-        cache.drops_last_block = not cache.drops_last_block
-        return True
-
-    def _too_high(self, actual: int, may_be_stale: bool) -> str:
-        cache, hit = self._cache, self.hit
-        if actual >= hit.tokens - hit.pending_tokens:
-            return "in_flight"
-        if cache.follows_events and self._lost_blocks(self._holdings):
-            return "evicted"
-        if may_be_stale:
-            return "layout"
-        first, gpu_stop, stop = (
-            tokens // cache.geometry.block_tokens for tokens in (actual, hit.gpu_tokens, hit.tokens)
-        )
-        cache.revoke(self._path(), first, gpu_stop, stop, self._clock)
-        return "phantom"
-
-    def _too_low(self, actual: int, may_be_stale: bool) -> str:
-        cache, prompt = self._cache, self.prompt
-        blocks = actual // cache.geometry.block_tokens
-        if not prompt.layout.reads_cache or blocks > cache.geometry.full_blocks(
-            prompt.known_tokens
-        ):
-            return "layout"
-        if cache.holds(prompt.layout, blocks):
-            return "concurrent"
-        holdings = [held for run, _, _ in self._path() if (held := run.holdings.get(cache.table))]
-        if self._lost_blocks(holdings):
-            return "evicted"
-        if may_be_stale:
-            return "layout"
-        if blocks and cache.enabled:
-            cache.vouch(prompt.layout, blocks)
-            cache.enforce_bounds()
-        return "missing"
-
-    def _lost_blocks(self, holdings: list[Holding]) -> bool:
-        return any(holding.removed_at > self._clock for holding in holdings)
-
-    def _path(self) -> Path:
-        geometry, layout = self._cache.geometry, self.prompt.layout
-        key = layout_key(layout, geometry)
-        return self._cache.table.tree.walk(key, geometry.full_blocks(len(layout)))

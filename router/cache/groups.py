@@ -8,9 +8,10 @@ though: the full-attention group says which hashes a prompt has, and these sets 
 import math
 from collections import OrderedDict
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from operator import or_
 
+from router.cache.changes import Changes, Clock
 from router.protocol.events import BlockStored, EngineHash
 
 FULL_KINDS = frozenset({"full_attention", "mla_attention", "sink_full_attention"})
@@ -22,17 +23,30 @@ Hashes = Sequence[EngineHash | None]
 class HashCounts(OrderedDict[EngineHash | None, int]):
     """Copies of each hash, oldest first."""
 
+    def __init__(self, clock: Clock) -> None:
+        self._was_held = Changes[bool](clock)
+
+    def at(self, moment: int, hashes: Hashes) -> "HashCounts":
+        """Those of `hashes` that it had then. Raises ForgottenError."""
+        former = HashCounts(Clock())
+        former.update(
+            {one: 1 for one in hashes if self._was_held.value_at(moment, one, one in self)}
+        )
+        return former
+
     def add(self, hashes: Hashes, limit: int) -> Hashes:
         """Returns the hashes that were forgotten to stay within `limit`."""
         for block_hash in hashes:
+            if block_hash not in self:
+                self._was_held.note(block_hash, False)
             self[block_hash] = self.pop(block_hash, 0) + 1
         return [self.popitem(last=False)[0] for _ in range(len(self) - limit)]
 
     def discard(self, block_hash: EngineHash) -> None:
         if self.get(block_hash, 0) > 1:
             self[block_hash] -= 1
-        else:
-            self.pop(block_hash, None)
+        elif self.pop(block_hash, None):
+            self._was_held.note(block_hash, True)
 
 
 @dataclass(slots=True)
@@ -41,13 +55,18 @@ class SideGroup:
 
     kind: str | None
     window_tokens: int | None
+    on_gpu: HashCounts
+    offloaded: HashCounts
     block_tokens: int = 0
-    on_gpu: HashCounts = field(default_factory=HashCounts)
-    offloaded: HashCounts = field(default_factory=HashCounts)
 
     @classmethod
-    def of(cls, event: BlockStored) -> "SideGroup":
-        return cls(event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window)
+    def of(cls, event: BlockStored, clock: Clock) -> "SideGroup":
+        kind, window_tokens = event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window
+        return cls(kind, window_tokens, HashCounts(clock), HashCounts(clock))
+
+    def at(self, moment: int, hashes: Hashes) -> "SideGroup":
+        on_gpu, offloaded = self.on_gpu.at(moment, hashes), self.offloaded.at(moment, hashes)
+        return replace(self, on_gpu=on_gpu, offloaded=offloaded)
 
     def has_exact_rule(self, lead_block_tokens: int) -> bool:
         if self.kind in _WINDOW_KINDS:
@@ -115,7 +134,7 @@ def agreed_hit(
 
 @dataclass(slots=True)
 class Tier:
-    hashes: HashCounts = field(default_factory=HashCounts)
+    hashes: HashCounts
     # A tier may store chunks of several blocks, and name each by its last. No event gives the
     # size, but every chunk ends at a multiple of it.
     chunk_blocks: int = 0
@@ -138,9 +157,17 @@ class Tier:
 class Tiers:
     """The full-attention blocks that were offloaded. As a collection, their hashes."""
 
-    def __init__(self) -> None:
-        self.cpu = Tier()
-        self.storage = Tier()
+    def __init__(self, clock: Clock) -> None:
+        self.cpu = Tier(HashCounts(clock))
+        self.storage = Tier(HashCounts(clock))
+
+    def at(self, moment: int, hashes: Hashes) -> "Tiers":
+        former = Tiers(Clock())
+        former.cpu, former.storage = (
+            replace(tier, hashes=tier.hashes.at(moment, hashes))
+            for tier in (self.cpu, self.storage)
+        )
+        return former
 
     def of(self, medium: str) -> Tier:
         return self.cpu if medium.upper().startswith("CPU") else self.storage

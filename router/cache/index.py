@@ -7,13 +7,12 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from router.cache.backend import BackendCache
+from router.cache.changes import Clock, ForgottenError
 from router.cache.groups import agreed_hit
 from router.cache.keys import Geometry, layout_key
+from router.cache.races import EVENT_TRAIL_S
 from router.cache.tree import Claim, Path, PrefixTree, TreeMatch
 from router.protocol.layout import Prompt
-
-# Events leave the engine from another thread, and may trail the reply that they belong to.
-EVENT_TRAIL_S = 1.0
 
 
 class Hit(msgspec.Struct, frozen=True, gc=False):
@@ -35,12 +34,13 @@ MISS = Hit(0, [])
 
 class CacheIndex:
     def __init__(self) -> None:
+        self.clock = Clock()
         self._trees: WeakValueDictionary[Geometry, PrefixTree] = WeakValueDictionary()
         self._trailing: deque[tuple[float, BackendCache, Claim]] = deque()
 
     def add_backend(self) -> BackendCache:
         """To remove one, `reset` it and let go of it."""
-        return BackendCache(self._tree_for)
+        return BackendCache(self._tree_for, self.clock)
 
     def _tree_for(self, geometry: Geometry) -> PrefixTree:
         return self._trees.setdefault(geometry, PrefixTree(geometry))
@@ -65,6 +65,24 @@ class CacheIndex:
                 hits.append(_full_hit(cache, prompt, found))
         return hits
 
+    def match_at(
+        self, moment: int, prompt: Prompt, caches: Iterable[BackendCache]
+    ) -> list[Hit | None]:
+        """As `match` would have been at a moment of `clock`. None where that is too far back."""
+        hits: list[Hit | None] = []
+        paths: dict[PrefixTree, Path] = {}
+        for cache in caches:
+            tree, geometry = cache.table.tree, cache.geometry
+            if tree not in paths:
+                key = layout_key(prompt.layout, geometry)
+                paths[tree] = tree.walk(key, readable_blocks(prompt, geometry))
+            try:
+                hit = _full_hit(cache, prompt, cache.table.match_at(paths[tree], moment), moment)
+                hits.append(hit if prompt.layout.reads_cache else MISS)
+            except ForgottenError:
+                hits.append(None)
+        return hits
+
     def release_later(self, cache: BackendCache, claim: Claim, now: float) -> None:
         self._trailing.append((now + EVENT_TRAIL_S, cache, claim))
 
@@ -80,7 +98,7 @@ def readable_blocks(prompt: Prompt, geometry: Geometry) -> int:
     return min(geometry.full_blocks(prompt.known_tokens), before_last)
 
 
-def _full_hit(cache: BackendCache, prompt: Prompt, found: TreeMatch) -> Hit:
+def _full_hit(cache: BackendCache, prompt: Prompt, found: TreeMatch, moment: int = 0) -> Hit:
     if not cache.enabled:
         return MISS
     table, block_tokens = cache.table, cache.geometry.block_tokens
@@ -92,14 +110,17 @@ def _full_hit(cache: BackendCache, prompt: Prompt, found: TreeMatch) -> Hit:
         path, readable = found.path, readable_blocks(prompt, cache.geometry)
         if not groups and (whole := cache.geometry.full_blocks(prompt.known_tokens)) > readable:
             path = table.tree.walk(layout_key(prompt.layout, cache.geometry), whole)
-        hashes = table.hashes_along(path)
+        hashes, tiers = table.hashes_along(path), cache.tiers
+        if moment:
+            groups = [group.at(moment, hashes) for group in groups]
+            tiers = tiers.at(moment, hashes) if tiers else tiers
         if groups:
             on_gpu = agreed_hit(groups, hashes[:stored], block_tokens, any_tier=False)
             # These groups keep only what resuming at a prompt's end takes.
             claimed = found.claimed_whole.get(table, 0)
-        if cache.tiers:
-            stored, from_storage = cache.tiers.extend(hashes, stored, readable)
-        if groups and (cache.tiers or any(group.offloaded for group in groups)):
+        if tiers:
+            stored, from_storage = tiers.extend(hashes, stored, readable)
+        if groups and (tiers or any(group.offloaded for group in groups)):
             stored = agreed_hit(groups, hashes[:stored], block_tokens, any_tier=True)
         elif groups:
             stored = on_gpu

@@ -30,6 +30,13 @@ class Holding:
     hashes: tuple[EngineHash | None, ...] = ()  # the garbage collector would walk a list
     states: bytearray = field(default_factory=bytearray)
     removed_at: int = 0
+    removed_from: int = 0  # the position at which that removal began
+    noted_at: int = 0  # the moment at which its count was last put on record
+
+    @property
+    def count(self) -> int:
+        """Of the leading blocks that are held."""
+        return self.states.index(ABSENT) if ABSENT in self.states else len(self.states)
 
 
 @dataclass(slots=True, eq=False)
@@ -37,7 +44,7 @@ class Claim:
     """A dispatched prompt, which counts as held until its events arrive."""
 
     owner: Hashable
-    blocks: int
+    prompt_end: int  # in blocks; 0 if it is only the known part of a prompt
     runs: list["Run"]
     announced: bool = False
 
@@ -70,7 +77,12 @@ class TreeMatch:
     path: Path
     held: dict[Hashable, int]
     claimed: dict[Hashable, int]
-    claimed_whole: dict[Hashable, int]  # the longest claim that the prompt covers to its end
+    claimed_whole: dict[Hashable, int]  # the longest claimed prompt that this one covers
+
+    def add_claim(self, owner: Hashable, covered: int, prompt_end: int) -> None:
+        self.claimed[owner] = max(covered, self.claimed.get(owner, 0))
+        if covered == prompt_end:
+            self.claimed_whole[owner] = max(covered, self.claimed_whole.get(owner, 0))
 
 
 class PrefixTree:
@@ -81,7 +93,7 @@ class PrefixTree:
 
     def match(self, key: bytes, blocks: int) -> TreeMatch:
         found = TreeMatch(self.walk(key, blocks), {}, {}, {})
-        held, claimed, whole = found.held, found.claimed, found.claimed_whole
+        held = found.held
         unbroken = set(found.path[0][0].holdings) if found.path else set()
         reach = 0
         for run, _, end in found.path:
@@ -98,10 +110,7 @@ class PrefixTree:
                 elif intact is not None and count >= run.intact_blocks:
                     intact.add(owner)
             for claim, claim_end in run.claims.items():
-                covered = depth + min(end, claim_end)
-                claimed[claim.owner] = max(covered, claimed.get(claim.owner, 0))
-                if covered == claim.blocks:
-                    whole[claim.owner] = max(covered, whole.get(claim.owner, 0))
+                found.add_claim(claim.owner, depth + min(end, claim_end), claim.prompt_end)
         held.update(dict.fromkeys(unbroken, reach))
         return found
 
@@ -170,21 +179,6 @@ class PrefixTree:
                 differs = middle
         return same
 
-    def claim(self, owner: Hashable, key: bytes, blocks: int, held: int) -> Claim:
-        """Marks only the runs beyond `held`, so that hot prefixes collect no claims."""
-        claim = Claim(owner, blocks, [])
-        for run, _, end in self.walk(key, blocks, grow=True):
-            if run.depth + end > held:
-                run.claims[claim] = end
-                claim.runs.append(run)
-        return claim
-
-    def release(self, claim: Claim) -> None:
-        while claim.runs:
-            run = claim.runs.pop()
-            del run.claims[claim]
-            self.prune(run)
-
     def prune(self, run: Run) -> None:
         """Drops the content that no holding, claim or branch needs."""
         while (parent := run.parent) is not None:
@@ -203,6 +197,7 @@ class PrefixTree:
             siblings = parent.branches[position]
             del siblings[bytes(run.content[: self.width])]
             run.parent = None
+            run.content.clear()  # the record of changes may keep the run for a while
             if siblings:
                 return
             del parent.branches[position]

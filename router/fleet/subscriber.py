@@ -85,7 +85,8 @@ class Subscriber:
         can_replay = bool(self.source.replay_endpoint)
         self._cache.reset()
         self._cache.has_events = True
-        self._cache.missed_events = not can_replay
+        if not can_replay:
+            self._cache.note_missed_events()
         self.connected_at = time.monotonic()
         cursor = EventCursor(self, can_replay)
         woken = asyncio.Event()
@@ -121,7 +122,7 @@ class Subscriber:
             sequence = int.from_bytes(frames[1])
             cursor.on_live(sequence, frames[2])
             if not sequence:
-                self._cache.missed_events = False
+                self._cache.note_first_batch()
             if made_at := batch_time(frames[2]):
                 self._counts.lag_s = max(0.0, time.time() - made_at)
             if cursor.wants_replay:
@@ -165,8 +166,8 @@ class Subscriber:
                     complete = frames[-2] == END_OF_REPLAY
                     if complete or not cursor.on_replayed(int.from_bytes(frames[-2]), frames[-1]):
                         break
-        if not complete:
-            self._cache.missed_events |= not start
+        if not complete and not start:
+            self._cache.note_missed_events()
         cursor.end_replay(complete)
 
     def _socket(self, kind: int, endpoint: str) -> zmq.asyncio.Socket:
@@ -189,7 +190,7 @@ class Subscriber:
 
     def on_loss(self, batches: int) -> None:
         self._counts.lost_batches += batches
-        self._cache.missed_events = True
+        self._cache.note_missed_events()
 
     def on_restart(self) -> None:
         self._counts.restarts += 1

@@ -2,9 +2,10 @@
 
 from collections import Counter
 
+from router.admin.journal import Decision
 from router.admin.stats import BackendStats, Tokens
+from router.cache.forecast import Forecast
 from router.fleet.notices import Notices
-from router.policy.booking import Booking
 from router.protocol.usage import Usage
 
 # Of the last 32 checks.
@@ -25,50 +26,52 @@ CURES = {
 
 
 def audit(
-    booking: Booking,
-    basis: str,
+    forecast: Forecast,
+    decision: Decision,
     usage: Usage | None,
     parallel: bool,
-    trusts_urls: bool,
+    url_source: str | None,
     stats: BackendStats,
     notices: Notices,
 ) -> str | None:
     """Counts, and mends the index. Returns the cause if the layout or the index was at fault.
 
-    A layout `trusts_urls` if it takes them to serve the same media as at an earlier render.
+    With a `url_source`, the engine may have got other media from a URL than the layout has.
     """
-    forecast = booking.forecast
-    prompt_tokens = usage.prompt_tokens if usage else forecast.prompt.total_tokens
-    _add(stats.routed, booking, prompt_tokens)
+    _add(stats.routed, decision, decision.best_tokens)
     if usage is None or usage.cached_tokens is None:
         return None
-    _add(stats.verified, booking, prompt_tokens)
+    # A hit that the index did not know of was available all the same.
+    _add(stats.verified, decision, max(decision.best_tokens, usage.cached_tokens))
     stats.actual_tokens += usage.cached_tokens
-    stats.checked[basis] += 1
-    cause = forecast.check(usage, parallel, trusts_urls)
+    stats.checked[decision.basis] += 1
+    cause = forecast.check(usage, parallel, may_be_stale=bool(url_source))
     if cause:
         stats.mismatches[cause] += 1
     else:
-        stats.matched[basis] += 1
-    if not forecast.prompt.exact or parallel:
+        stats.matched[decision.basis] += 1
+    prompt = forecast.prediction.prompt
+    if not prompt.exact or parallel:
         return None
     # Two layouts that differ will agree on a miss, and so hide that no hit is ever seen.
-    fault = "layout" if prompt_tokens != forecast.prompt.total_tokens else cause
-    if fault == "layout" and trusts_urls:
+    fault = "layout" if usage.prompt_tokens != prompt.total_tokens else cause
+    if fault == "layout" and url_source:
+        if url_source == "later":
+            return fault  # a URL that was used up, which no setting cures
         fault = "url"
-    stats.recent_causes.append(fault if fault in CURES else None)
-    if fault not in CURES:
-        if "disagrees" in notices.open and not any(stats.recent_causes):
+    fault = fault if fault in CURES else None
+    stats.recent_causes.append(fault)
+    if fault or "disagrees" in notices.open:
+        faults = Counter(filter(None, stats.recent_causes))
+        if not faults:
             notices.clear("disagrees")
-        return None
-    faults = Counter(filter(None, stats.recent_causes))
-    if faults.total() >= LASTING_MISMATCHES:
-        notices.warn("disagrees", CURES[faults.most_common(1)[0][0]])
+        elif fault and faults.total() >= LASTING_MISMATCHES:
+            notices.warn("disagrees", CURES[faults.most_common(1)[0][0]])
     return fault
 
 
-def _add(tokens: Tokens, booking: Booking, prompt_tokens: int) -> None:
+def _add(tokens: Tokens, decision: Decision, best_tokens: int) -> None:
     tokens.requests += 1
-    tokens.prompt += prompt_tokens
-    tokens.best += booking.best_tokens
-    tokens.predicted += booking.forecast.hit.tokens
+    tokens.prompt += decision.prompt_tokens
+    tokens.best += best_tokens
+    tokens.predicted += decision.predicted_tokens

@@ -126,7 +126,7 @@ class Exchange:
             return None
         place = lineup.places[booking.target]
         finding = self._findings[place.group]
-        leg = Leg(parts, call, booking, place, finding, len(targets))
+        leg = Leg(parts, call, booking, place, finding, targets)
         leg.render_behind(lineup, finding)
         return leg
 

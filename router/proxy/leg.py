@@ -4,7 +4,9 @@ import asyncio
 import time
 
 from router.admin.journal import Decision
+from router.admin.stats import BackendStats
 from router.policy.booking import Booking
+from router.policy.target import Target
 from router.protocol.apis import RESPONSES
 from router.protocol.usage import Usage
 from router.proxy.audit import audit
@@ -29,8 +31,9 @@ class Leg:
         "_layout",
         "_letting_go",
         "_parts",
+        "_sees_events",
         "_started_at",
-        "_trusts_urls",
+        "_url_source",
         "basis",
         "booking",
         "is_checked",
@@ -45,7 +48,7 @@ class Leg:
         booking: Booking,
         place: Place,
         finding: Finding,
-        candidates: int,
+        candidates: list[Target],
     ) -> None:
         self.booking = booking
         self.place = place
@@ -60,30 +63,26 @@ class Leg:
         self._started_at = time.monotonic()
         self._candidates = candidates
         self._layout = finding.failure or finding.source if call.api else "none"
-        rank, prompt = place.rank, finding.prompt
-        self._trusts_urls = (
-            finding.source == "memo"
-            and bool(prompt.layout.media)
-            and call.request.outline().has_remote_media
-        )
-        is_adrift = bool(rank.pin) and call.api is RESPONSES and _is_older(place)
+        self._url_source = _url_source(call, finding)
+        is_adrift = bool(place.rank.pin) and call.api is RESPONSES and _is_older(place)
         self.may_repair &= not is_adrift
-        if prompt.exact and rank.events == "live" and rank.target.cache.is_exact and not is_adrift:
+        self._sees_events = place.rank.events == "live" and not is_adrift
+        if self._sees_events and booking.forecast.looks_exact:
             self.basis = "exact"
         else:
-            self.basis = (
-                "estimated" if prompt.known_tokens or finding.source != "failed" else "none"
-            )
+            is_blind = finding.source == "failed" and not finding.prompt.known_tokens
+            self.basis = "none" if is_blind else "estimated"
 
     def render_behind(self, lineup: Lineup, finding: Finding) -> None:
         if (job := self._call.job) and (finding.may_render or finding.flight):
             part, backend = lineup.part_of(self.place), self.place.backend
             self._follow_up = FollowUp(
-                self._parts.planner, job, part, finding, self.booking, backend
+                self._parts.planner, job, part, finding, self.booking, backend, self._candidates
             )
 
     def note_computed(self) -> None:
         """The engine is past the prompt."""
+        self.booking.forecast.note_computed(time.monotonic())
         if self._follow_up:
             self._follow_up.look()
 
@@ -111,28 +110,50 @@ class Leg:
             self._letting_go.cancel()
         parts, backend = self._parts, self.place.backend
         stats = parts.stats.backends[backend.url]
+        decision, flight = self._decision(outcome, usage), self._finding.flight
         try:
             if served and self.is_checked:
-                doubts = not self.may_repair, self._trusts_urls
-                if audit(self.booking, self.basis, usage, *doubts, stats, backend.notices):
-                    parts.planner.memo.forget(self.place.group, self._call.request.key)
+                if flight and not self.booking.forecast.prediction.prompt.exact:
+                    flight.when_done(lambda _: self._audit(usage, decision, stats))
+                else:
+                    self._audit(usage, decision, stats)
         finally:
             self.booking.close(served, usage if self.is_checked else None, time.monotonic())
             parts.binder.look_again()
         stats.outcomes[outcome] += 1
-        self._call.story.decisions.append(self._decision(outcome, usage))
+        self._call.story.decisions.append(decision)
         if outcome == "ok":
             backend.note_success()
-            if self._finding.flight:
-                self._finding.flight.note_served()
-            if usage and usage.cached_tokens is None and self.booking.forecast.hit.tokens:
-                backend.notices.warn(
-                    "usage",
-                    "reports no cached tokens, so predictions go unchecked. "
-                    "Start it with --enable-prompt-tokens-details.",
-                )
+            if flight:
+                flight.note_served()
         if self._follow_up and served:
             self._follow_up.on_served()
+
+    def _audit(self, usage: Usage | None, decision: Decision, stats: BackendStats) -> None:
+        """Once the reply is in, and the render that settles its prediction, if there is one."""
+        forecast, request, place = self.booking.forecast, self._call.request, self.place
+        prompt = forecast.prediction.prompt
+        sees_events = self._sees_events and place.rank.events == "live"
+        if sees_events and not request.parallel and forecast.stayed_exact():
+            decision.basis = "exact"
+        elif prompt.known_tokens:
+            decision.basis = "estimated"
+        decision.best_tokens = self.booking.best_tokens
+        decision.predicted_tokens = forecast.prediction.hit.tokens
+        if not usage:
+            decision.prompt_tokens = prompt.total_tokens
+        notices = place.backend.notices
+        if audit(forecast, decision, usage, not self.may_repair, self._url_source, stats, notices):
+            self._parts.planner.memo.forget(place.group, request.key)
+        if usage and usage.cached_tokens is None and decision.predicted_tokens:
+            notices.warn(
+                "usage",
+                "reports no cached tokens, so predictions go unchecked. "
+                "Start it with --enable-prompt-tokens-details.",
+            )
+        # Responses has the figure even without that flag.
+        elif usage and usage.cached_tokens is not None and self._call.api is not RESPONSES:
+            notices.clear("usage")
 
     def _decision(self, outcome: str, usage: Usage | None) -> Decision:
         forecast = self.booking.forecast
@@ -143,12 +164,22 @@ class Leg:
             outcome,
             self.basis,
             self._layout,
-            self._candidates,
+            len(self._candidates),
             usage.prompt_tokens if usage else forecast.prompt.total_tokens,
             self.booking.best_tokens,
             forecast.hit.tokens,
             usage.cached_tokens if usage and self.is_checked else None,
         )
+
+
+def _url_source(call: Call, finding: Finding) -> str | None:
+    """Where its media URLs were read, unless that was just before the engine read them."""
+    prompt = finding.prompt
+    if not call.job or finding.source == "rendered" or (prompt.exact and not prompt.layout.media):
+        return None
+    if not call.request.outline().has_remote_media:
+        return None
+    return "memo" if prompt.exact else "later"
 
 
 def _is_older(place: Place) -> bool:

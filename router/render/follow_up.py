@@ -7,6 +7,7 @@ from router.fleet.backend import Backend
 from router.fleet.fleet import GroupRoute
 from router.fleet.rank import Rank
 from router.policy.booking import Booking
+from router.policy.target import Target
 from router.protocol.layout import Layout
 from router.render.job import Job
 from router.render.planner import Finding, Planner
@@ -27,6 +28,7 @@ class FollowUp:
         finding: Finding,
         booking: Booking,
         backend: Backend,
+        candidates: list[Target],
     ) -> None:
         self._planner = planner
         self._job = job
@@ -35,6 +37,7 @@ class FollowUp:
         self._finding = finding
         self._booking = booking
         self._backend_url = backend.url
+        self._candidates = candidates
         self._following = False
         outline = job.request.outline()
         # A URL may work only once, and that once is the engine's.
@@ -80,8 +83,13 @@ class FollowUp:
             finding.flight.follow(self._learn)
 
     def _learn(self, layout: Layout) -> None:
-        forecast = self._booking.forecast
+        booking, forecast = self._booking, self._booking.forecast
+        # Another group has other tokens, so its estimate stands.
+        peers = [one.cache for one in self._candidates if one.group == self._group]
+        if (best_tokens := forecast.settle(layout, peers)) is not None:
+            others_tokens = booking.best_tokens if len(peers) < len(self._candidates) else 0
+            booking.best_tokens = max(best_tokens, others_tokens)
         forecast.learn(layout, time.monotonic())
         for item in layout.media:
             if item.offset + item.length > forecast.prompt.known_tokens:
-                self._booking.target.encoder.store(item.identifier, item.length)
+                booking.target.encoder.store(item.identifier, item.length)

@@ -134,7 +134,7 @@ class Rig:
         pass
 
     def on_loss(self, batches):
-        self.cache.missed_events = True
+        self.cache.note_missed_events()
 
     def on_restart(self):
         self.cache.reset()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from router.cache.forecast import Forecast
 from router.cache.index import CacheIndex
 from router.protocol.events import decode_batch
 from router.protocol.layout import Prompt, parse_render_reply
@@ -78,3 +79,33 @@ def test_usage_is_read_from_every_recorded_reply(piece_bytes):
         rendered = record["render"] if isinstance(record["render"], list) else [record["render"]]
         assert usage.cached_tokens == record["cached_tokens"]
         assert usage.prompt_tokens == sum(len(prompt["token_ids"]) for prompt in rendered)
+
+
+@pytest.mark.parametrize("name", ["sliding-window", "v0.35-window", "v0.35-mamba"])
+@pytest.mark.parametrize("known_share", [0.0, 0.5, 1.0])
+def test_no_claim_promises_a_hit_that_its_events_do_not(name, known_share):
+    """All within the second for which a claim may outlast its reply."""
+    records = read(f"{name}.jsonl")
+    layouts = {
+        number: parse_render_reply(json.dumps(record["render"]).encode())
+        for number, record in enumerate(records)
+        if record["kind"] == "request"
+    }
+    index = CacheIndex()
+    claimed, plain = index.add_backend(), index.add_backend()
+    claimed.has_events = plain.has_events = True
+    for number, record in enumerate(records):
+        if layout := layouts.get(number):
+            known = int(known_share * len(layout))
+            prompt = Prompt(layout, known, len(layout), known == len(layout))
+            forecast = Forecast(index, claimed, prompt, index.match(prompt, [claimed], 0)[0], 0)
+        for _, _, payload in record.get("frames", ()):
+            for cache in (claimed, plain):
+                cache.apply(decode_batch(base64.b64decode(payload)), 0)
+        if layout:
+            if not known:
+                forecast.learn(layout, 0)
+            forecast.close(True, 0)
+        for other in layouts.values():
+            ours, by_events = index.match(Prompt.whole(other), [claimed, plain], 0)
+            assert ours.tokens == by_events.tokens, number

@@ -14,6 +14,7 @@ from router.cache.index import CacheIndex
 from router.cache.keys import Geometry, layout_key
 from router.protocol import status
 from router.protocol.apis import APIS
+from router.protocol.edit import Edits
 from router.protocol.errors import ApiError, streamed_status
 from router.protocol.events import batch_time, decode_batch
 from router.protocol.layout import LayoutError, Prompt, parse_render_reply
@@ -22,6 +23,7 @@ from router.protocol.usage import Usage, UsageScanner
 from tests.cache import model
 
 _RECORDING = Path(__file__).parent.parent / "tests" / "recordings" / "mixed.jsonl"
+_TENANT = Caller(2, "a", True, edits=Edits(True, True, True), cache_group="a", owner="a")
 _PROMPTS = [
     model.layout_of(model.span(0, 4, extra=1)),
     model.layout_of(model.span(0, 2) + model.span(1, 2), [("image", 6, 5)]),
@@ -107,12 +109,15 @@ def _status_seeds() -> Iterator[bytes]:
 
 
 def requests(data: bytes) -> None:
-    """A body is refused with an ApiError, or has an outline."""
+    """A body is refused with an ApiError, or has an outline, and for a tenant a salt."""
     for path in (*APIS, "/v1/embeddings"):
-        for caller in (Caller(1), Caller(2, "tenant", may_steer_engines=True)):
+        for caller in (Caller(1), _TENANT):
             with contextlib.suppress(ApiError):
-                outline = read_request(path, data, caller).outline()
-                assert outline.positions == sorted(outline.positions)
+                request = read_request(path, data, caller)
+                assert request.outline().positions == sorted(request.outline().positions)
+                if caller is _TENANT:
+                    edited = (request.edited_body or b"").decode(errors="replace")
+                    assert len(json.loads(edited, parse_int=str)["cache_salt"]) == 32
 
 
 def _request_seeds() -> Iterator[bytes]:

@@ -21,6 +21,8 @@ REFUSALS = (
     "refused_field",
     "bad_media",
     "too_deep",
+    "too_many_values",
+    "reader_failed",
     "too_large",
     "memory_full",
     "too_many_connections",

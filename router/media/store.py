@@ -122,6 +122,25 @@ class MediaStore:
         finally:
             self._callers -= 1
 
+    @contextlib.asynccontextmanager
+    async def download(self, source: str) -> AsyncIterator[list[bytes]]:
+        """The file at a URL, neither decoded nor kept. Raises MediaError."""
+        try:
+            url = read_url(source)
+            async with _turn(self._downloads):
+                deadline = time.monotonic() + FETCH_TIMEOUT_S
+                for _ in range(MAX_REDIRECTS + 1):
+                    reply = await self._get(url, {}, deadline)
+                    if reply.location is None:
+                        self.counts["fetched"] += 1
+                        yield reply.body or []
+                        return
+                    url = reply.location
+            raise _too_many_redirects()
+        except MediaError:
+            self.counts["failed"] += 1
+            raise
+
     async def _from_base64(self, text: Sequence[bytes], salt: bytes) -> Image:
         if sum(map(len, text)) > (MAX_FILE_BYTES + 2) // 3 * 4:
             raise file_too_large(MAX_FILE_BYTES)
@@ -173,7 +192,7 @@ class MediaStore:
                 if isinstance(found, Image):
                     return found
                 url = found
-        raise MediaError(f"could not be fetched: it redirects more than {MAX_REDIRECTS} times")
+        raise _too_many_redirects()
 
     def _take_fresh(self, url: URL, salt: bytes) -> Image | URL | None:
         answer = self._answers.get(_url_key(url, salt))
@@ -228,6 +247,10 @@ class MediaStore:
                 return await self._fetcher.get(url, conditions, MAX_FILE_BYTES)
         except TimeoutError:
             raise MediaError(f"could not be fetched within {FETCH_TIMEOUT_S:g} seconds") from None
+
+
+def _too_many_redirects() -> MediaError:
+    return MediaError(f"could not be fetched: it redirects more than {MAX_REDIRECTS} times")
 
 
 def _url_key(url: URL, salt: bytes) -> bytes:

@@ -1,10 +1,25 @@
-"""Finds the media parts of a parsed request, in every spelling of the four APIs."""
+"""Finds the media parts of a request, in every spelling of every route."""
 
-from collections.abc import Iterator
+import re
 from dataclasses import dataclass
-from typing import Any
 
+from msgspec import Raw
+
+from router.protocol.draft import spell
+from router.protocol.fields import (
+    Fields,
+    is_set,
+    object_of,
+    opens_with,
+    split_list,
+    split_object,
+    too_many,
+    value_of,
+)
 from router.protocol.outline import PART_LIST_KEYS
+from router.protocol.spelling import Text
+
+MAX_MEDIA = 4096  # vLLM's default is 999 of each kind
 
 # In the order in which vLLM looks for them.
 _MODALITIES = {
@@ -16,71 +31,117 @@ _MODALITIES = {
     "audio_url": "audio",
     "input_audio": "audio",
     "video_url": "video",
+    "file_url": "file",
 }
-_KEY_OF_TYPE = {"input_image": "image_url", **{key: key for key in _MODALITIES}}
+_KEY_OF_TYPE = {
+    "input_image": "image_url",
+    "input_file": "file_url",
+    **{key: key for key in _MODALITIES},
+}
 _READ_BY_VLLM = frozenset({"type", "uuid", "detail", "file_id", *_MODALITIES})
+# The deepest that vLLM reads is an image in a tool result, at 5.
+_MAX_DEPTH = 8
+_MAX_KEPT_KEYS = 32
+_HAS_OBJECT = re.compile(rb"\{").search
 
 
 @dataclass(slots=True)
 class Found:
-    """A media part of a request, and where it sits."""
+    """A media part of a request."""
 
     name: str
-    holder: list[Any] | dict[str, Any]
-    position: Any
-    part: dict[str, Any]
+    part: Fields
     key: str  # the one that holds its data
 
+    @property
+    def modality(self) -> str:
+        return _MODALITIES.get(self.key, "image")
 
-def media_in(document: dict[str, Any]) -> Iterator[Found]:
-    """In order. Only a content part can be media, whatever keys a message or a schema has."""
-    waiting: list[tuple[str, Any, Any, bool]] = [
-        (name, document, name, False) for name in reversed(document) if name != "tools"
-    ]
-    while waiting:
-        name, holder, position, is_part = waiting.pop()
-        value = holder[position]
-        if isinstance(value, list):
-            nested = [at for at, item in enumerate(value) if isinstance(item, list | dict)]
-            waiting += [(f"{name}[{at}]", value, at, is_part) for at in reversed(nested)]
-        elif isinstance(value, dict):
-            if is_part and (key := _media_key(value)):
-                yield Found(name, holder, position, value, key)
-            else:
-                inner = [one for one in reversed(value) if one in PART_LIST_KEYS]
-                waiting += [(f"{name}.{one}", value, one, True) for one in inner]
+    @property
+    def is_ambiguous(self) -> bool:
+        """Routes differ in which key they read, so what was checked might not be what is used."""
+        return sum(is_set(self.part, key) for key in {*_MODALITIES, "source", self.key}) > 1 or any(
+            key in self.part and _HAS_OBJECT(self.part[key]) for key in PART_LIST_KEYS
+        )
+
+    @property
+    def template_fields(self) -> bytes:
+        """vLLM hands the chat template whatever it does not know, such as an image's language."""
+        names = [] if self.key == "source" else [x for x in self.part if x not in _READ_BY_VLLM]
+        return b"".join(b",%s:%b" % (spell(name), memoryview(self.part[name])) for name in names)
+
+    def source(self) -> tuple[Fields, str]:
+        """The object that has its URL or, under the name `data`, its bare base64; and the name."""
+        inner = object_of(self.part, self.key)
+        _check_size(inner)
+        if not inner:
+            return self.part, self.key
+        return inner, "data" if self.key == "source" and value_of(inner, "type") != "url" else "url"
 
 
-def _media_key(part: dict[str, Any]) -> str | None:
+Piece = Text | Found
+
+
+class MediaFinder:
+    """Only a content part can be media, whatever keys a message or a schema has."""
+
+    def __init__(self) -> None:
+        self.found: list[Found] = []  # in order
+
+    def split(self, name: str, value: Raw, depth: int = 0, is_part: bool = False) -> list[Piece]:
+        """The value's text, with a `Found` for each media part. Raises ApiError or ValueError."""
+        before = len(self.found)
+        pieces: list[Piece] = []
+        if (
+            depth == _MAX_DEPTH
+            or opens_with(value, b'"')
+            or not _HAS_OBJECT(value, 0 if is_part else 1)
+        ):
+            return [value]
+        if opens_with(value, b"{"):
+            pieces = self._split_object(name, split_object(value), depth, is_part)
+        elif opens_with(value, b"["):
+            for at, item in enumerate(split_list(value)):
+                pieces.append(b"," if at else b"[")
+                pieces += self.split(f"{name}[{at}]", item, depth + 1, is_part)
+            pieces.append(b"]")
+        return pieces if len(self.found) > before else [value]
+
+    def _split_object(self, name: str, fields: Fields, depth: int, is_part: bool) -> list[Piece]:
+        if is_part and (key := _media_key(fields)):
+            if len(self.found) == MAX_MEDIA:
+                raise too_many(f"{MAX_MEDIA:,} media items")
+            _check_size(fields)
+            self.found.append(Found(name[-200:], fields, key))
+            return [self.found[-1]]
+        before = len(self.found)
+        inner = {
+            key: self.split(f"{name}.{key}", value, depth + 1, True)
+            for key, value in fields.items()
+            if key in PART_LIST_KEYS
+        }
+        if len(self.found) == before:
+            return []
+        _check_size(fields)
+        pieces: list[Piece] = []
+        for key, value in fields.items():
+            pieces.append(b"%s%s:" % (b"," if pieces else b"{", spell(key)))
+            pieces += inner.get(key, [value])
+        return [*pieces, b"}"]
+
+
+def _check_size(fields: Fields) -> None:
+    """These stay in memory until the body is put together again."""
+    if len(fields) > _MAX_KEPT_KEYS:
+        raise too_many(f"{_MAX_KEPT_KEYS} fields in a media part, or in its message")
+
+
+def _media_key(part: Fields) -> str | None:
     """The type says what a part is, unless it has none or has a `uuid`: then its keys do."""
-    kind = part.get("type")
+    kind = value_of(part, "type")
     typed = _KEY_OF_TYPE.get(kind) if isinstance(kind, str) else None
-    if kind == "image" and isinstance(part.get("source"), dict):
+    if kind == "image" and "source" in part and opens_with(part["source"], b"{"):
         typed = "source"
-    if kind is None or part.get("uuid") is not None:
+    if kind is None or is_set(part, "uuid"):
         return next((key for key in _MODALITIES if key in part), typed)
     return typed
-
-
-def template_fields(part: dict[str, Any]) -> dict[str, Any]:
-    """vLLM hands the chat template whatever it does not know, such as an image's language."""
-    return {name: value for name, value in part.items() if name not in _READ_BY_VLLM}
-
-
-def modality_of(key: str) -> str:
-    return _MODALITIES.get(key, "image")
-
-
-def is_ambiguous(part: dict[str, Any]) -> bool:
-    return sum(part.get(key) is not None for key in _MODALITIES) > 1
-
-
-def source_of(part: dict[str, Any], key: str) -> Any:
-    """A URL, which may be a data URL. Anything else is no source."""
-    value = part.get(key)
-    if not isinstance(value, dict):
-        return value
-    if key == "source" and value.get("type") != "url":
-        data = value.get("data")
-        return f"data:;base64,{data}" if isinstance(data, str) else None
-    return value.get("url")

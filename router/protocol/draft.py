@@ -18,10 +18,12 @@ class MediaPart:
     span: Span
     digest: str  # of the part's spelling
     url: str | None = None
+    url_span: Span = (0, 0)  # with its quotes
     base64: Span | None = None
     uuid: str | None = None
-    problem: str | None = None  # why it has neither, or cannot be trusted
-    template_fields: dict[str, Any] = field(default_factory=dict)  # which any stand-in must keep
+    problem: str | None = None  # why it has neither
+    may_hide_url: bool = False  # the problem leaves open what an engine would fetch for it
+    template_fields: bytes = b""  # each after a comma; any stand-in must keep them
 
 
 @dataclass(slots=True)

@@ -1,50 +1,93 @@
-"""Splits a JSON body into its top-level fields, and leaves their values unparsed."""
+"""Splits JSON one level at a time, and leaves the values unparsed.
 
-import json
+A parsed value takes up to 30 times its text, so every split has a bound.
+"""
+
+import itertools
 from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from router.protocol.errors import ApiError
+from router.protocol.spelling import Text, as_strict, as_utf8, has_more_than
 
-Fields = dict[str, msgspec.Raw]
+Fields = dict[str, Raw]
 
-_NULL = msgspec.Raw(b"null")
-_split = msgspec.json.Decoder(Fields).decode
+MAX_VALUES = 1 << 22  # four times the token ids of a context of a million
+MAX_CONTAINERS = 1 << 18  # objects and lists: about 10 MB of tool schemas
+MAX_KEYS = 4096  # of a request, a message or a content part; schemas are never split
+MAX_SETTING_BYTES = 16384
+# A list is split only if it has few items for its size. A message has a comma in 15 bytes or more.
+_FREE_ITEMS, _BYTES_PER_ITEM, _MAX_ITEMS = 1 << 14, 16, 1 << 19
+
+_NULL = Raw(b"null")
+_split_object = msgspec.json.Decoder(Fields).decode
+_split_list = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Respelled(Fields):
+    """The fields of a body that was not strict JSON. See `spelling.as_strict`."""
+
+
+class _Key(str):
+    """Makes the decoder call a hook for each key, which can count them."""
 
 
 def split_fields(body: bytes) -> Fields:
-    """Accepts whatever vLLM's parser does. Raises ApiError."""
+    """Accepts whatever vLLM's parser does, within the bounds. Raises ApiError."""
     try:
-        return _split(body)
+        body = as_utf8(body)
+        if has_more_than(body, b"{[", MAX_CONTAINERS):
+            raise too_many(f"{MAX_CONTAINERS:,} objects and lists")
+        if has_more_than(body, b",", MAX_VALUES):
+            raise too_many(f"{MAX_VALUES:,} values")
+        try:
+            return split_object(body)
+        except msgspec.ValidationError:
+            raise ApiError(400, "not_json", "The body must be a JSON object.") from None
+        except ValueError:
+            return Respelled(split_object(as_strict(body)))
     except RecursionError:
-        raise _too_deep() from None
-    except ValueError:
-        # NaN, a byte order mark, UTF-16, half a surrogate pair: respell it as strict JSON.
-        document = load_leniently(body, parse_constant=str, parse_float=str)
-    try:
-        return _split(json.dumps(document, ensure_ascii=False).encode(errors="replace"))
-    except RecursionError:
-        raise _too_deep() from None
-
-
-def load_leniently(body: bytes, **options: Any) -> dict[str, Any]:
-    """With the parser that vLLM uses. Raises ApiError."""
-    try:
-        document = json.loads(body, **options)
-    except RecursionError:
-        raise _too_deep() from None
+        message = "The JSON is nested too deeply; stay within 900 levels."
+        raise ApiError(413, "too_deep", message) from None
     except ValueError as error:
         raise ApiError(400, "not_json", f"The body is not valid JSON: {error}.") from None
-    if not isinstance(document, dict):
-        raise ApiError(400, "not_json", "The body must be a JSON object.")
-    return document
+
+
+def split_object(text: Text) -> Fields:
+    """Of two equal keys the later counts, as in vLLM. Raises ApiError or ValueError."""
+    if len(text) <= 5 * MAX_KEYS:  # the shortest field is "":0,
+        return _split_object(text)
+    numbers = itertools.count(1)
+
+    def count(_: type, key: str) -> _Key:
+        if next(numbers) > MAX_KEYS:
+            raise too_many(f"{MAX_KEYS:,} fields in one request, message or content part")
+        if len(key) > MAX_SETTING_BYTES:
+            raise too_many(f"{MAX_SETTING_BYTES:,} characters in the name of a field")
+        return _Key(key)
+
+    fields = msgspec.json.decode(text, type=dict[_Key, Raw], dec_hook=count)
+    return {str(key): value for key, value in fields.items()}
+
+
+def split_list(text: Raw) -> list[Raw]:
+    """Raises ApiError or ValueError."""
+    limit = min(_FREE_ITEMS + len(text) // _BYTES_PER_ITEM, _MAX_ITEMS)
+    if has_more_than(text, b",", limit):
+        raise too_many(f"{limit:,} values in a list of {len(text):,} bytes that can hold media")
+    return _split_list(text)
+
+
+def opens_with(value: Raw, sign: bytes) -> bool:
+    return memoryview(value)[0] == sign[0]
 
 
 def value_of(fields: Fields, name: str) -> Any:
-    """None for a field that is missing, null, or beyond the parser's range."""
+    """None for a field that is missing, null, too long for a setting, or out of range."""
     raw = fields.get(name)
-    if raw is None:
+    if raw is None or len(raw) > MAX_SETTING_BYTES:
         return None
     try:
         return msgspec.json.decode(raw)
@@ -52,9 +95,14 @@ def value_of(fields: Fields, name: str) -> Any:
         return None
 
 
+def object_of(fields: Fields, name: str) -> Fields:
+    """Empty for a field that is no object. Raises ApiError or ValueError."""
+    return split_object(fields[name]) if name in fields and opens_with(fields[name], b"{") else {}
+
+
 def is_set(fields: Fields, name: str) -> bool:
     return name in fields and fields[name] != _NULL
 
 
-def _too_deep() -> ApiError:
-    return ApiError(413, "too_deep", "The JSON is nested too deeply; stay within 900 levels.")
+def too_many(limit: str) -> ApiError:
+    return ApiError(413, "too_many_values", f"The body holds more than {limit}.")

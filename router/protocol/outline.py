@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 import msgspec
 import xxhash
 
-from router.protocol.fields import Fields, is_set
+from router.protocol.errors import ApiError
+from router.protocol.fields import Fields, is_set, opens_with, split_list, split_object
 
 MEDIA_KEYS = frozenset(
     {
@@ -35,8 +36,7 @@ _REMOTE = re.compile(rb'"\s*(?:https?|file):', re.IGNORECASE)
 # Claude Code changes this system block with every request, and vLLM drops it.
 _BILLING = b'"x-anthropic-billing-header'
 _IMAGE = msgspec.Raw(b'"image"')
-
-_split_parts = msgspec.json.Decoder(list[Fields | str]).decode
+_OPENS_PARTS = re.compile(rb'\[\s*["{]').match
 
 
 @dataclass(slots=True)
@@ -86,23 +86,25 @@ class _Tracer:
             outline.positions.append(position)
 
     def add(self, value: msgspec.Raw, depth: int) -> None:
-        view = memoryview(value)
-        if view[0] != ord("[") or depth > _MAX_PART_DEPTH:
-            self._add_text(view)
+        if depth > _MAX_PART_DEPTH or not _OPENS_PARTS(value):
+            self._add_text(memoryview(value))
             return
         try:
-            parts = _split_parts(value)
-        except (ValueError, RecursionError):
-            self._add_text(view)
+            for item in split_list(value):
+                self._add_item(item, depth)
+                self.mark()
+        except (ApiError, ValueError, RecursionError):  # it costs affinity, not the answer
+            self._add_text(memoryview(value))
+
+    def _add_item(self, item: msgspec.Raw, depth: int) -> None:
+        if not opens_with(item, b"{"):
+            self._add_text(memoryview(item))
             return
-        for part in parts:
-            if isinstance(part, str):
-                self._add_text(memoryview(part.encode()))
-            elif not _MAY_BE_MEDIA.isdisjoint(part) and _is_media(part):
-                self._add_media(part)
-            elif "text" not in part or memoryview(part["text"])[: len(_BILLING)] != _BILLING:
-                self._add_part(part, depth)
-            self.mark()
+        part = split_object(item)
+        if not _MAY_BE_MEDIA.isdisjoint(part) and _is_media(part):
+            self._add_media(part)
+        elif "text" not in part or memoryview(part["text"])[: len(_BILLING)] != _BILLING:
+            self._add_part(part, depth)
 
     def _add_part(self, part: Fields, depth: int) -> None:
         for key, value in part.items():

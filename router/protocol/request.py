@@ -1,5 +1,6 @@
 """What the router reads from a request's body."""
 
+import re
 import struct
 from dataclasses import dataclass
 
@@ -8,9 +9,10 @@ import xxhash
 
 from router.protocol.apis import APIS, COMPLETIONS, RESPONSES
 from router.protocol.draft import Draft
-from router.protocol.edit import Edits, edit_body
+from router.protocol.edit import Edits, edit_body, has_engine_tools
 from router.protocol.errors import ApiError
-from router.protocol.fields import Fields, is_set, split_fields, value_of
+from router.protocol.fields import Fields, is_set, object_of, split_fields, value_of
+from router.protocol.isolation import isolating_fields
 from router.protocol.layout import Layout, pack_tokens
 from router.protocol.outline import Outline, outline_of
 
@@ -36,25 +38,24 @@ _OPTIONS = frozenset({"stream", "n", "use_beam_search", "priority", *_OUTPUT_LIM
 _TRUNCATION = frozenset({"truncate_prompt_tokens", "truncation"})
 _SYSTEM_FIELDS = ("system", "instructions")
 _PLAIN_TOKEN_FIELDS = _SAMPLING | {"model", "prompt", "cache_salt", "add_special_tokens"}
+_NOT_IN_PROMPT = _SAMPLING | {"cache_salt"}
 _decode_tokens = msgspec.json.Decoder(list[int]).decode
-
-
-class _Tool(msgspec.Struct):
-    type: str = "function"
-
-
-_decode_tools = msgspec.json.Decoder(list[_Tool]).decode
+_OPENS_TOKENS = re.compile(rb"\[\s*\d").match
+_COMMA = re.compile(rb",").search
+_TOKEN_CHUNK_BYTES = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
     """What reading a body has to know of its sender."""
 
-    scope: int  # a digest of the credentials, so that no two callers share a key
+    scope: int  # a secret of 128 bits, so that no caller can make another's key
     uuid_namespace: str | None = None
     may_steer_engines: bool = False
     may_set_processor: bool = True
     edits: Edits | None = None
+    cache_group: str | None = None  # those who share its prefix cache
+    owner: str | None = None  # of the responses that it stores
 
 
 @dataclass(slots=True, eq=False)
@@ -82,7 +83,7 @@ class Request:
             api = APIS.get(self.path)
             names = (*_SYSTEM_FIELDS, api.prompt_field) if api else ("messages", "input")
             context = {name: raw for name, raw in self.fields.items() if name not in names}
-            leading_bytes = sum(len(raw) for name, raw in context.items() if name not in _SAMPLING)
+            leading_bytes = sum(len(context[name]) for name in context.keys() - _NOT_IN_PROMPT)
             self._outline = outline_of(
                 [self.fields[name] for name in names if name in self.fields],
                 _digest(self.path, context, self.scope) % 2**64,
@@ -97,14 +98,23 @@ class Request:
 
 def read_request(path: str, body: bytes, caller: Caller) -> Request:
     """Raises ApiError."""
+    try:
+        return _read(path, body, caller)
+    except (ValueError, RecursionError) as error:  # in a value that the first split passed over
+        raise ApiError(400, "not_json", f"The body is not valid JSON: {error}.") from None
+
+
+def _read(path: str, body: bytes, caller: Caller) -> Request:
     fields = split_fields(body)
     steers = _check_engine_fields(fields, caller)
     if not caller.may_set_processor:
         _refuse_processor_fields(fields)
     request = Request(path, fields, caller.scope, _model(fields))
-    if caller.edits or caller.uuid_namespace is not None:
+    request.has_side_effect = path == RESPONSES.path and _has_side_effect(fields)
+    changes = isolating_fields(path, fields, caller.cache_group, caller.owner)
+    if changes or caller.edits or caller.uuid_namespace is not None:
         request.edited_body, request.draft = edit_body(
-            path, body, request.model, caller.uuid_namespace, caller.edits or Edits()
+            path, body, fields, changes, caller.uuid_namespace, caller.edits or Edits()
         )
         if request.edited_body:
             request.fields = fields = split_fields(request.edited_body)
@@ -117,7 +127,6 @@ def read_request(path: str, body: bytes, caller: Caller) -> Request:
         elif api is RESPONSES:
             earlier = value_of(fields, "previous_response_id")
             request.previous_response_id = earlier if isinstance(earlier, str) else None
-            request.has_side_effect = _has_side_effect(fields)
     return request
 
 
@@ -127,11 +136,7 @@ def _has_side_effect(fields: Fields) -> bool:
         return True
     if is_set(fields, "request_id") and value_of(fields, "store") is not False:
         return True
-    try:
-        tools = _decode_tools(fields["tools"]) if is_set(fields, "tools") else []
-    except (ValueError, RecursionError):
-        return False  # the engine refuses it
-    return any(tool.type not in ("function", "custom", "namespace") for tool in tools)
+    return has_engine_tools(fields)
 
 
 def _read_options(request: Request, fields: Fields) -> None:
@@ -159,8 +164,8 @@ def _refuse_processor_fields(fields: Fields) -> None:
 
 def _model(fields: Fields) -> str | None:
     model = value_of(fields, "model")
-    if model is not None and not isinstance(model, str):
-        raise ApiError(400, "bad_field", "`model` must be a string.", "model")
+    if is_set(fields, "model") and not isinstance(model, str):
+        raise ApiError(400, "bad_field", "`model` must be a string that names a model.", "model")
     return model or None
 
 
@@ -170,7 +175,7 @@ def _digest(path: str, fields: Fields, scope: int) -> int:
         ignored = ignored.difference(_LOGPROBS)
     if not _TRUNCATION.isdisjoint(fields):  # to what the output leaves of the context
         ignored = ignored.difference(_OUTPUT_LIMITS)
-    digest = xxhash.xxh3_128(path.encode(), seed=scope)
+    digest = xxhash.xxh3_128(b"%x%s" % (scope, path.encode()), seed=scope % 2**64)
     for name in sorted(fields.keys() - ignored):
         digest.update(b"\0%s\0" % name.encode())
         digest.update(memoryview(fields[name]))
@@ -182,9 +187,8 @@ def _check_engine_fields(fields: Fields, caller: Caller) -> bool:
     if ENGINE_FIELDS.isdisjoint(fields) and "vllm_xargs" not in fields:
         return False
     used = [name for name in ENGINE_FIELDS if is_set(fields, name)]
-    if "vllm_xargs" in fields and memoryview(fields["vllm_xargs"])[0] == ord("{"):
-        extras = split_fields(bytes(fields["vllm_xargs"]))
-        used += [f"vllm_xargs.{name}" for name in ENGINE_FIELDS if is_set(extras, name)]
+    extras = object_of(fields, "vllm_xargs")
+    used += [f"vllm_xargs.{name}" for name in ENGINE_FIELDS if is_set(extras, name)]
     if used and not caller.may_steer_engines:
         name = min(used)
         raise ApiError(400, "refused_field", f"This router does not accept `{name}`.", name)
@@ -195,8 +199,21 @@ def _own_layout(fields: Fields) -> Layout | None:
     if "prompt" not in fields or not _PLAIN_TOKEN_FIELDS.issuperset(fields):
         return None
     try:
-        tokens = pack_tokens(_decode_tokens(fields["prompt"]))
+        tokens = _packed_tokens(fields["prompt"])
     except (ValueError, struct.error):
         return None
     salt = value_of(fields, "cache_salt")
     return Layout(tokens, salt=salt if isinstance(salt, str) else None) if tokens else None
+
+
+def _packed_tokens(prompt: msgspec.Raw) -> bytes:
+    """A chunk at a time, since a list of ints takes ten times its text."""
+    if not _OPENS_TOKENS(prompt):
+        return b""
+    items, start, packed = memoryview(prompt)[1:-1], 0, []
+    while start < len(items):
+        comma = _COMMA(items, start + _TOKEN_CHUNK_BYTES)
+        stop = comma.start() if comma else len(items)
+        packed.append(pack_tokens(_decode_tokens(b"[%b]" % items[start:stop])))
+        start = stop + 1
+    return b"".join(packed)

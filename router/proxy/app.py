@@ -9,6 +9,7 @@ from aiohttp import web
 from router.admin.journal import Story
 from router.protocol.apis import WITH_BODY
 from router.protocol.errors import ApiError
+from router.protocol.isolation import owned_id
 from router.proxy.body import Body
 from router.proxy.delivery import REQUEST_ID_HEADER
 from router.proxy.exchange import Exchange
@@ -70,6 +71,9 @@ class App:
         parts.stats.open_requests += 1
         try:
             tenant = parts.callers.admit(client)
+            if response_id and tenant.caller.owner:
+                response_id = owned_id(response_id, tenant.caller.owner)
+                client = _asking_for(client, response_id)
             call = await receive(parts, client, path, tenant, body, story)
             owner = None
             if response_id := response_id or call.request.previous_response_id:
@@ -88,15 +92,22 @@ class App:
             parts.journal.finish(story, status, refusal)
 
     async def explain(self, client: web.BaseRequest, path: str) -> dict[str, Any]:
-        """For the admin port, which asks for no key."""
+        """For the admin port. It takes the same key as the request that it explains."""
         parts = self._parts
         body, call = Body(parts.settings.limits, parts.stats), None
         try:
-            tenant = parts.callers.for_admin(client)
+            tenant = parts.callers.admit(client)
             call = await receive(parts, client, path, tenant, body, Story("", path))
             return await explain(parts, call)
         finally:
             call.let_go_of_body() if call else body.release()
+
+
+def _asking_for(client: web.BaseRequest, response_id: str) -> web.BaseRequest:
+    segments = client.rel_url.raw_path.split("/")
+    segments[3] = response_id
+    url = client.rel_url.with_path("/".join(segments), encoded=True, keep_query=True)
+    return client.clone(rel_url=url)
 
 
 def _expect(client: web.BaseRequest, method: str) -> None:

@@ -71,10 +71,14 @@ class Body:
         if gave_way:
             raise _memory_full()
 
+    def reserve(self, more_bytes: int) -> None:
+        """Counts bytes that are about to join the body. Raises ApiError."""
+        self._make_room(more_bytes)
+        self.size += more_bytes
+        self._stats.body_bytes += more_bytes
+
     def _add(self, piece: bytes) -> None:
-        self._make_room(len(piece))
-        self.size += len(piece)
-        self._stats.body_bytes += len(piece)
+        self.reserve(len(piece))
         if self.pieces and len(self.pieces[-1]) + len(piece) < _MIN_PIECE_BYTES:
             self.pieces[-1] += piece
         else:

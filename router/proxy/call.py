@@ -28,6 +28,7 @@ class Call:
     headers: CIMultiDict[str]  # for the engine
     api: Api | None
     story: Story
+    refused_by: set[str]  # the URLs of backends that do not take its key
     job: Job | None = None  # None on a route without render
     tailor: Tailor | None = None  # None if every engine gets the same body
     release_images: Callable[[], None] | None = None

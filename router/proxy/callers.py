@@ -1,17 +1,18 @@
 """Who is calling, and which headers go on to the engine in their name."""
 
 import hashlib
+import secrets
 from dataclasses import dataclass
 
 import aiohttp
-import xxhash
 from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from router.fleet.fleet import Fleet
 from router.protocol.errors import ApiError
 from router.protocol.request import Caller
-from router.settings import Settings
+from router.proxy.keys import KEY_HEADERS, Keys
+from router.settings import Settings, TenantSettings
 
 RANK_HEADER = "X-data-parallel-rank"
 _HOP_BY_HOP = (
@@ -25,6 +26,8 @@ _HOP_BY_HOP = (
     "Proxy-Connection",
 )
 _NOT_FORWARDED = ("Host", "Content-Length", "Expect", RANK_HEADER)
+# vLLM asks for no key on any other route, such as /tokenize or /score.
+_GUARDED_ROUTES = ("/v1", "/v2")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,61 +40,70 @@ class Tenant:
 class Callers:
     def __init__(self, settings: Settings, fleet: Fleet, session: aiohttp.ClientSession) -> None:
         self._fleet = fleet
-        self._session = session
+        self._keys = Keys(session)
         key = settings.backend_api_key
         self._backend_authorization = f"Bearer {key.get_secret_value()}" if key else None
         self._may_steer = settings.allow_engine_fields
-        self._anyone = Tenant("", None, Caller(0, None, self._may_steer))
-        several = len(settings.tenants) > 1
+        self._secret = secrets.token_bytes(32)
         # By digest, so that the time of a look-up says nothing of the keys.
         self._tenants = {
             _fingerprint(tenant.api_key.get_secret_value()): Tenant(
                 name,
-                tenant.priority if several else None,
-                Caller(number, name if several else None, self._may_steer),
+                tenant.priority if len(settings.tenants) > 1 else None,
+                self._as_caller(name, tenant),
             )
-            for number, (name, tenant) in enumerate(settings.tenants.items(), 1)
+            for name, tenant in settings.tenants.items()
         }
+
+    async def close(self) -> None:
+        await self._keys.close()
+
+    def _as_caller(self, name: str, tenant: TenantSettings) -> Caller:
+        # A group is never a tenant that happens to have its name.
+        owner = f"tenant {name}"
+        group = f"group {tenant.cache_group}" if tenant.cache_group else owner
+        return Caller(self._scope(group), group, self._may_steer, cache_group=group, owner=owner)
+
+    def _scope(self, name: str) -> int:
+        text = name.encode(errors="backslashreplace")
+        return int.from_bytes(hashlib.blake2b(text, key=self._secret, digest_size=16).digest())
 
     def admit(self, request: web.BaseRequest) -> Tenant:
         """Raises ApiError."""
         if not self._tenants:
             return self._anonymous(request)
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        for key in (
-            token if scheme.lower() == "bearer" else "",
-            request.headers.get("x-api-key", ""),
-        ):
-            if key and (tenant := self._tenants.get(_fingerprint(key.strip()))):
+        for key in _keys_of(request):
+            if key and (tenant := self._tenants.get(_fingerprint(key))):
                 return tenant
         message = "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise ApiError(401, "unauthorized", message).with_header("WWW-Authenticate", "Bearer")
 
-    def for_admin(self, request: web.BaseRequest) -> Tenant:
-        """A tenant's key is optional there, and makes the request count as that tenant's."""
-        try:
-            return self.admit(request)
-        except ApiError:
-            return self._anyone
-
     def _anonymous(self, request: web.BaseRequest) -> Tenant:
         """The engines judge its credentials, so what one key has rendered is no use to another."""
-        headers = request.headers
-        if self._backend_authorization or not (
-            "Authorization" in headers or "x-api-key" in headers
-        ):
-            return self._anyone
-        keys = f"{headers.get('Authorization')}\n{headers.get('x-api-key')}"
-        scope = xxhash.xxh3_64_intdigest(keys.encode(errors="surrogateescape"))
-        return Tenant("", None, Caller(scope, None, self._may_steer))
+        token, other = _keys_of(request)
+        name = f"key {_fingerprint(token or other).hex()}"
+        are_checked = any(one.identity.needs_key for one in self._fleet.backends.values())
+        own = name if are_checked else None
+        return Tenant("", None, Caller(self._scope(name), own, self._may_steer, owner=own))
+
+    async def prove(self, path: str, headers: CIMultiDict[str], model: str | None) -> set[str]:
+        """The URLs of the model's backends that refuse these onward headers.
+
+        Raises ApiError if all of them do.
+        """
+        if not path.startswith(_GUARDED_ROUTES):
+            return set()
+        parts = self._fleet.route(model).groups.values()
+        serving = [one for part in parts for one in part.backends]
+        return await self._keys.prove(headers, serving or self._fleet.backends.values())
 
     def onward_headers(self, request: web.BaseRequest) -> CIMultiDict[str]:
         headers = end_to_end(request.headers)
         for name in _NOT_FORWARDED:
             headers.popall(name, None)
         if self._tenants or self._backend_authorization:
-            headers.popall("Authorization", None)
-            headers.popall("x-api-key", None)
+            for name in KEY_HEADERS:
+                headers.popall(name, None)
         if self._backend_authorization:
             headers["Authorization"] = self._backend_authorization
         return headers
@@ -106,6 +118,12 @@ def end_to_end(received: CIMultiDictProxy[str]) -> CIMultiDict[str]:
         if name in headers:
             del headers[name]
     return headers
+
+
+def _keys_of(request: web.BaseRequest) -> tuple[str, str]:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    bearer = token if scheme.lower() == "bearer" else ""
+    return bearer.strip(), request.headers.get("x-api-key", "").strip()
 
 
 def _fingerprint(key: str) -> bytes:

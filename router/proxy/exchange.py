@@ -111,6 +111,8 @@ class Exchange:
 
     def _usable(self, lineup: Lineup, prompts: Prompts, faults: Faults) -> list[Target]:
         targets, request = lineup.route.targets, self._call.request
+        if refusing := self._call.refused_by:
+            targets = [one for one in targets if lineup.places[one].backend.url not in refusing]
         if self._owner:
             targets = [one for one in targets if lineup.places[one].backend is self._owner]
         if lineup.settings.prefix_lm and targets and self._call.api and request.outline().media_at:

@@ -29,13 +29,14 @@ async def explain(parts: Parts, call: Call) -> dict[str, Any]:
         raise ApiError(400, "bad_field", f"The renderer rejects this request with {status}: {said}")
     lineup = await exchange.find_lineup()
     route = lineup.route
+    targets = [one for one in route.targets if route.places[one][0].url not in call.refused_by]
     guess = Prompt.unknown(call.request.outline().text_bytes // 4 + 1)
     prompts: Prompts = {
         group: Prompt.whole(result) if isinstance(result := results.get(group), Layout) else guess
         for group in route.groups
     }
     now = time.monotonic()
-    _, offers = parts.dispatcher.explain(call.demand(route.targets, prompts), now)
+    _, offers = parts.dispatcher.explain(call.demand(targets, prompts), now)
     choices = exchange.first_choices(lineup, prompts)
     chosen, _ = parts.dispatcher.explain(call.demand(choices, prompts), now)
     best = next(offer for offer in offers if offer.target is chosen)

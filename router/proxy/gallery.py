@@ -20,7 +20,7 @@ MAX_REQUEST_PIXEL_BYTES = 1 << 30
 # How long a server that could not reach the media URL gets its pixels inline.
 INLINE_SPELL_S = 600.0
 # As many as one request may load at once, so that none takes all the store's workers.
-_LOADS_AT_ONCE = 8
+LOADS_AT_ONCE = 8
 
 Value = TypeVar("Value")
 
@@ -46,12 +46,12 @@ class Gallery:
         self._inline_until: Recent[float] = Recent()  # by server
         self._notices = Notices("The media URL")
 
-    async def load(self, draft: Draft, body: Pieces, tenant: str) -> dict[int, Image]:
+    async def load(self, draft: Draft, body: Pieces, namespace: str) -> dict[int, Image]:
         """By position in the draft's media. The caller releases them. Raises ApiError."""
-        salt = spell([tenant, draft.salt])
+        salt = spell([namespace, draft.salt])
         wanted = _to_load(draft)
         images: dict[int, Image] = {}
-        turns = asyncio.Semaphore(_LOADS_AT_ONCE)
+        turns = asyncio.Semaphore(LOADS_AT_ONCE)
         room_bytes = MAX_REQUEST_PIXEL_BYTES
 
         def add(position: int, image: Image) -> None:
@@ -60,7 +60,7 @@ class Gallery:
             room_bytes -= len(image.pixels)
             if room_bytes < 0:
                 limit = f"{MAX_REQUEST_PIXEL_BYTES // 3:,} pixels"
-                raise _refusal(draft.media[position], f"takes the request past its {limit}")
+                raise media_refusal(draft.media[position], f"takes the request past its {limit}")
 
         async def acquire(position: int, part: MediaPart) -> None:
             try:
@@ -68,7 +68,7 @@ class Gallery:
                     source = cut(body, part.base64) if part.base64 else part.url or ""
                     add(position, await self.store.acquire(source, salt))
             except MediaError as error:
-                raise _refusal(part, error.problem, error.status) from None
+                raise media_refusal(part, error.problem, error.status) from None
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -90,10 +90,10 @@ class Gallery:
     ) -> None:
         """A client that has named an image may go on to send the name alone."""
         named: dict[str, Image] = {}
-        for position, image in images.items():
-            part = media[position]
+        for position in sorted(images):
+            part, image = media[position], images[position]
             if part.uuid and named.setdefault(part.uuid, image).uuid != image.uuid:
-                raise _refusal(part, "has the uuid of another image in this request")
+                raise media_refusal(part, "has the uuid of another image in this request")
         for uuid, image in named.items():
             self._tokens.put((salt, uuid), image.token)
 
@@ -139,7 +139,7 @@ def _to_load(draft: Draft) -> list[tuple[int, MediaPart]]:
     """The images that come with data, by position. Raises ApiError."""
     for part in draft.media:
         if part.modality == "image" and part.problem:
-            raise _refusal(part, part.problem)
+            raise media_refusal(part, part.problem)
     wanted = [
         (position, part)
         for position, part in enumerate(draft.media)
@@ -152,8 +152,8 @@ def _to_load(draft: Draft) -> list[tuple[int, MediaPart]]:
 
 
 def name_alone(image: Image, part: MediaPart) -> bytes:
-    named = {"type": "image_url", "uuid": image.uuid}
-    return spell({**named, **part.template_fields, "image_url": None})
+    named = spell(image.uuid) + part.template_fields
+    return b'{"type":"image_url","uuid":%s,"image_url":null}' % named
 
 
 def _host_of(server: str) -> str:
@@ -161,6 +161,7 @@ def _host_of(server: str) -> str:
     return server.removesuffix("/render")
 
 
-def _refusal(part: MediaPart, problem: str, status: int = 400) -> ApiError:
-    error = ApiError(status, "bad_media", f"The image at {part.name} {problem}.", part.name)
+def media_refusal(part: MediaPart, problem: str, status: int = 400) -> ApiError:
+    kind = "item" if part.modality == "other" else part.modality
+    error = ApiError(status, "bad_media", f"The {kind} at {part.name} {problem}.", part.name)
     return error.with_header("Retry-After", 1) if status == 429 else error

@@ -17,9 +17,9 @@ from router.protocol.errors import ApiError
 
 MAX_REMEMBERED = 100_000
 # Nothing that could make a path mean another route.
-RESPONSE_ID = r"(?!render(?:/|$))[A-Za-z0-9_][A-Za-z0-9_.:-]{0,255}"
+RESPONSE_ID = r"(?!render(?:/|$))[A-Za-z0-9_][A-Za-z0-9_.:-]{0,299}"
 # A client may choose any id, and name it in a body. These stay one path segment when quoted.
-_CAN_ASK_FOR = re.compile(r"(?!(?:\.\.?|render)\Z)[^/\\]{1,256}").fullmatch
+_CAN_ASK_FOR = re.compile(r"(?!(?:\.\.?|render)\Z)[^/\\]{1,325}").fullmatch
 _ID_IN_REPLY = re.compile(rb'"id":\s*("(?:[^"\\]|\\.)+")')
 
 

@@ -19,6 +19,7 @@ from router.proxy.form import read_form
 WORKERS = 2
 # Each message or part takes some microseconds to outline.
 MAX_OBJECTS_HERE = 2048
+_ALWAYS_HERE_BYTES = 8 * MAX_OBJECTS_HERE
 _PIECE_BYTES = 1 << 18
 
 Answer = tuple[Request | ApiError, list[bytes]]
@@ -39,8 +40,8 @@ class Reader:
         """Puts an edited body in the original's place. Raises ApiError."""
         if path in FORM_PASS_THROUGH:
             return await read_form(path, body.pieces, caller)
-        if _is_slow_to_read(body) and (answer := await self._ask_worker(path, body, caller)):
-            result, edited = answer
+        if _is_slow_to_read(body):
+            result, edited = await self._ask_worker(path, body, caller)
             if isinstance(result, ApiError):
                 raise result
         else:
@@ -50,7 +51,7 @@ class Reader:
             body.replace(edited)
         return result
 
-    async def _ask_worker(self, path: str, body: Body, caller: Caller) -> Answer | None:
+    async def _ask_worker(self, path: str, body: Body, caller: Caller) -> Answer:
         await self._slots.acquire()
         # Once begun it runs to its end, or the worker would be left in the middle of a message.
         errand = asyncio.create_task(self._errand(pickle.dumps((path, caller)), body.pieces))
@@ -59,8 +60,12 @@ class Reader:
         try:
             return await asyncio.shield(errand)
         except (OSError, EOFError, RuntimeError) as error:
-            log.warning("The body worker failed (%s); parsing in place.", type(error).__name__)
-            return None
+            # Whatever ended it, such as a lack of memory, would do the same to the router.
+            log.warning(
+                "The body worker failed (%s); its request is refused.", type(error).__name__
+            )
+            message = "The router's process that read this body has ended. Try again."
+            raise ApiError(503, "reader_failed", message).with_header("Retry-After", 1) from None
 
     def _errand_done(self, errand: asyncio.Task[Answer]) -> None:
         self._errands.remove(errand)
@@ -84,7 +89,12 @@ class Reader:
 def _is_slow_to_read(body: Body) -> bool:
     if body.size > WHOLE_BODY_BYTES:
         return True
-    return body.size > 16 * MAX_OBJECTS_HERE and body.pieces[0].count(b"}") > MAX_OBJECTS_HERE
+    if body.size <= _ALWAYS_HERE_BYTES:
+        return False
+    text = b"".join(body.pieces)
+    if text.count(b"{") + text.count(b"[") > MAX_OBJECTS_HERE:
+        return True
+    return text.count(b'"') > 16 * MAX_OBJECTS_HERE
 
 
 async def _start() -> Process:

@@ -164,7 +164,8 @@ async def _start_parts(
         layouts_matter=settings.policy == "cache-aware",
     )
     reader = Reader()
-    for part in (fleet, roster, pool, planner, reader):
+    callers = Callers(settings, fleet, session)
+    for part in (fleet, roster, pool, planner, reader, callers):
         stack.push_async_callback(part.close)
     parts = Parts(
         settings=settings,
@@ -173,7 +174,7 @@ async def _start_parts(
         notices=Notices("The router"),
         session=session,
         upstream=upstream,
-        callers=Callers(settings, fleet, session),
+        callers=callers,
         reader=reader,
         gallery=gallery,
         fleet=fleet,

@@ -61,7 +61,11 @@ class Tailor:
                 self._gallery.forms["embedding"] += 1
                 self._parcels[server, position].form = "embedding"
                 part = {"type": "image_embeds", "image_embeds": grids[position], "uuid": image.uuid}
-                parts[position] = [spell(part | self.draft.media[position].template_fields)]
+                parts[position] = [
+                    spell(part)[:-1],
+                    self.draft.media[position].template_fields,
+                    b"}",
+                ]
             else:
                 parts[position] = await self._descriptor(server, position)
         return self.draft.assemble(self._body, parts, changes or {})

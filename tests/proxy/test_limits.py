@@ -97,10 +97,10 @@ async def test_a_worker_that_died_is_replaced(start_backend, start_router, caplo
     worker.kill()
     await worker.wait()
     assert (await router.post(of_size(2 * MIB))).status == 200
-    assert "parsing in place" not in caplog.text
+    assert "worker failed" not in caplog.text
 
 
-async def test_a_worker_that_dies_at_its_work_fails_no_request(start_backend, start_router):
+async def test_a_worker_that_dies_at_its_work_costs_only_that_request(start_backend, start_router):
     router = await start_router(await start_backend())
     await router.post(of_size(2 * MIB))
     worker = idle_worker(router)
@@ -110,7 +110,9 @@ async def test_a_worker_that_dies_at_its_work_fails_no_request(start_backend, st
         await eventually(lambda: router.metric("body_bytes"), 2 * MIB)
     finally:
         worker.kill()
-    assert (await reply).status == 200
+    assert (await reply).status == 503
+    assert await router.metric("errors_total", reason="reader_failed") == 1
+    assert (await router.post(of_size(2 * MIB))).status == 200
 
 
 @pytest.mark.parametrize("limit", [1000, 500_000])

@@ -1,0 +1,47 @@
+"""The fields that keep callers apart inside an engine. Every replica derives the same ones."""
+
+import hashlib
+import secrets
+
+from router.protocol.apis import RESPONSES
+from router.protocol.draft import spell
+from router.protocol.errors import ApiError
+from router.protocol.fields import Fields, is_set, value_of
+
+# These run no model. Every other JSON route of vLLM takes `cache_salt`.
+_UNCACHED = frozenset({"/tokenize", "/detokenize", "/v1/messages/count_tokens"})
+_TAG_CHARACTERS = 24
+
+
+def isolating_fields(
+    path: str, fields: Fields, cache_group: str | None, owner: str | None
+) -> dict[str, str]:
+    """Raises ApiError."""
+    changes = {}
+    if cache_group is not None and path not in _UNCACHED:
+        changes["cache_salt"] = _digest(cache_group, _name(fields, "cache_salt"))[:32]
+    if owner is not None and path == RESPONSES.path:
+        chosen = _name(fields, "request_id") or f"resp_{secrets.token_hex(12)}"
+        changes["request_id"] = owned_id(chosen, owner)
+        if earlier := _name(fields, "previous_response_id"):
+            changes["previous_response_id"] = owned_id(earlier, owner)
+    return changes
+
+
+def owned_id(response_id: str, owner: str) -> str:
+    """The id at the engine. It always ends in the caller's own tag, so it is never another's."""
+    stem, _, tag = response_id.rpartition("_")
+    if tag == _digest(owner, stem)[:_TAG_CHARACTERS]:
+        return response_id
+    return f"{response_id}_{_digest(owner, response_id)[:_TAG_CHARACTERS]}"
+
+
+def _name(fields: Fields, field: str) -> str | None:
+    value = value_of(fields, field)
+    if is_set(fields, field) and not (value and isinstance(value, str)):
+        raise ApiError(400, "bad_field", f"`{field}` must be a short, non-empty string.", field)
+    return value if isinstance(value, str) else None
+
+
+def _digest(*names: str | None) -> str:
+    return hashlib.sha256(spell(names)).hexdigest()

@@ -50,7 +50,7 @@ async def receive(
             call.let_go_of_body()
             raise
     if call.api:
-        call.job = Job(call.api, call.request, body.pieces, headers)
+        call.job = Job(call.api, call.request, body.pieces, headers, refused_by)
         if call.tailor and call.tailor.images:
             call.job.tailor = call.tailor
     if call.api is MESSAGES and edits and (request.model or "") in edits.processor_defaults:

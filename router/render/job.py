@@ -1,7 +1,7 @@
 """A request, as a renderer gets it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -28,6 +28,7 @@ class Job:
     request: Request
     body: Sequence[bytes]
     headers: CIMultiDict[str]  # as the engine gets them
+    refused_by: Container[str] = ()  # the URLs of servers that do not take its key
     tailor: Tailor | None = None
     needs_layout: bool = False  # to know where its media fits
     refusal: tuple[int, bytes] | None = None  # a renderer's status and reply

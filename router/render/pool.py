@@ -144,7 +144,8 @@ class RenderPool:
         A tripped lane whose pause is over gets a copy of the job, which nobody waits for.
         """
         now = time.monotonic()
-        renderers = [renderer for renderer in self._serving(group, part) if renderer.reachable]
+        serving = self._serving(group, part)
+        renderers = [one for one in serving if one.reachable and one.url not in job.refused_by]
         if not renderers:
             return "unreachable"
         renderers = [renderer for renderer in renderers if not renderer.lacks(job.api, now)]

@@ -40,7 +40,15 @@ def flags_of(arguments):
 def test_each_example_passes_lint_and_gives_valid_settings(examples, tmp_path):
     report = helm("lint", "--strict", "--kube-version=1.30.0", CHART, examples=examples)
     assert "0 chart(s) failed" in report
-    assert settings_of(render(*examples), tmp_path).discovery.is_on
+    settings = settings_of(render(*examples), tmp_path)
+    assert settings.discovery.is_on
+    assert not settings.lends_backend_key
+
+
+def test_the_admin_port_answers_to_its_services_name_and_the_operators(tmp_path):
+    release = render(router={"config": {"admin_names": ["https://status.example.com/"]}})
+    service = release.one("Service", "admin")["metadata"]["name"]
+    assert settings_of(release, tmp_path).admin_names == ["status.example.com", f"{service}.llm"]
 
 
 def test_settings_keep_their_types_and_merge_with_the_charts_own(tmp_path):

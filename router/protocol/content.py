@@ -68,7 +68,7 @@ class Found:
     def template_fields(self) -> bytes:
         """vLLM hands the chat template whatever it does not know, such as an image's language."""
         names = [] if self.key == "source" else [x for x in self.part if x not in _READ_BY_VLLM]
-        return b"".join(b",%s:%b" % (spell(name), memoryview(self.part[name])) for name in names)
+        return b"".join(b",%s:%s" % (spell(name), bytes(self.part[name])) for name in names)
 
     def source(self) -> tuple[Fields, str]:
         """The object that has its URL or, under the name `data`, its bare base64; and the name."""

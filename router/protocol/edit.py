@@ -20,7 +20,6 @@ from router.protocol.errors import ApiError
 from router.protocol.fields import (
     MAX_SETTING_BYTES,
     Fields,
-    Respelled,
     is_set,
     object_of,
     opens_with,
@@ -29,7 +28,7 @@ from router.protocol.fields import (
     value_of,
 )
 from router.protocol.processor import merge_processor_kwargs
-from router.protocol.spelling import Text, restore_nan
+from router.protocol.spelling import Text
 
 # A key may also be spelled with escapes, or in UTF-16.
 _DISGUISES = (b"\\u006", b"\\u007", b"\0")
@@ -93,7 +92,7 @@ def edit_body(
     edited = _join(document, draft)
     if draft and not (changes or moved or drafts_always or has_encoders or _loads(draft, api)):
         return None, None
-    return restore_nan(edited) if isinstance(fields, Respelled) else edited, draft
+    return edited, draft
 
 
 def _loads(draft: Draft, api: Api | None) -> bool:

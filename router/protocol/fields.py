@@ -18,8 +18,8 @@ MAX_VALUES = 1 << 22  # four times the token ids of a context of a million
 MAX_CONTAINERS = 1 << 18  # objects and lists: about 10 MB of tool schemas
 MAX_KEYS = 4096  # of a request, a message or a content part; schemas are never split
 MAX_SETTING_BYTES = 16384
-# A list is split only if it has few items for its size. A message has a comma in 15 bytes or more.
-_FREE_ITEMS, _BYTES_PER_ITEM, _MAX_ITEMS = 1 << 14, 16, 1 << 19
+# A list is split only if it has few items for its size. Commas bound them, and cost no memory.
+_FREE_ITEMS, _BYTES_PER_ITEM, _MAX_ITEMS = 1 << 14, 32, 1 << 19
 
 _NULL = Raw(b"null")
 _split_object = msgspec.json.Decoder(Fields).decode

@@ -11,10 +11,19 @@ from router.protocol.apis import APIS, COMPLETIONS, RESPONSES
 from router.protocol.draft import Draft
 from router.protocol.edit import Edits, edit_body, has_engine_tools
 from router.protocol.errors import ApiError
-from router.protocol.fields import Fields, is_set, object_of, split_fields, value_of
+from router.protocol.fields import (
+    Fields,
+    Respelled,
+    is_set,
+    object_of,
+    split_fields,
+    split_object,
+    value_of,
+)
 from router.protocol.isolation import isolating_fields
-from router.protocol.layout import Layout, pack_tokens
+from router.protocol.layout import TOKEN_BYTES, Layout, pack_tokens
 from router.protocol.outline import Outline, outline_of
+from router.protocol.spelling import has_more_than, restore_nan
 
 # The first two name hosts for the engine to dial. The third makes it announce blocks twice.
 ENGINE_FIELDS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
@@ -113,11 +122,13 @@ def _read(path: str, body: bytes, caller: Caller) -> Request:
     request.has_side_effect = path == RESPONSES.path and _has_side_effect(fields)
     changes = isolating_fields(path, fields, caller.cache_group, caller.owner)
     if changes or caller.edits or caller.uuid_namespace is not None:
-        request.edited_body, request.draft = edit_body(
+        edited, request.draft = edit_body(
             path, body, fields, changes, caller.uuid_namespace, caller.edits or Edits()
         )
-        if request.edited_body:
-            request.fields = fields = split_fields(request.edited_body)
+        if edited:
+            is_respelled = isinstance(fields, Respelled)
+            request.fields = fields = split_object(edited)
+            request.edited_body = restore_nan(edited) if is_respelled else edited
     if api := APIS.get(path):
         request.key = _digest(path, fields, caller.scope)
         request.parallel = steers
@@ -208,12 +219,13 @@ def _own_layout(fields: Fields) -> Layout | None:
 
 def _packed_tokens(prompt: msgspec.Raw) -> bytes:
     """A chunk at a time, since a list of ints takes ten times its text."""
-    if not _OPENS_TOKENS(prompt):
+    most = _TOKEN_CHUNK_BYTES + len(prompt) // TOKEN_BYTES  # real ids have three digits or more
+    if not _OPENS_TOKENS(prompt) or has_more_than(prompt, b",", most):
         return b""
     items, start, packed = memoryview(prompt)[1:-1], 0, []
     while start < len(items):
         comma = _COMMA(items, start + _TOKEN_CHUNK_BYTES)
         stop = comma.start() if comma else len(items)
-        packed.append(pack_tokens(_decode_tokens(b"[%b]" % items[start:stop])))
+        packed.append(pack_tokens(_decode_tokens(b"[%s]" % bytes(items[start:stop]))))
         start = stop + 1
     return b"".join(packed)

@@ -1,5 +1,6 @@
 """Work on JSON text that builds no values, so that its memory stays in step with its size."""
 
+import io
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -9,8 +10,10 @@ import msgspec
 Text = bytes | msgspec.Raw
 
 _CHUNK_BYTES = 1 << 16
-# A cut after such a byte splits no escape, number or constant.
-_CUT_AFTER = re.compile(rb"[^\\\w.+-]")
+# A cut before such a byte splits no escape, surrogate pair, number or constant.
+_CUT = re.compile(
+    rb"[^\w.+-](?<!\\.)(?!(?<=\\u[dD][89abAB]..\\)u[dD][c-fC-F])|(?<=[\w.+-]{12})\w", re.DOTALL
+)
 _HALF_PAIR = re.compile(
     rb"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F]..)"
 )
@@ -33,7 +36,7 @@ def as_strict(body: bytes) -> bytes:
 
 def restore_nan(body: bytes) -> bytes:
     """Undoes that part of `as_strict`, and moves no other byte."""
-    return _respell(body, {_NAN: b"NaN".ljust(len(_NAN))})
+    return _respell(body, {_NAN: b"NaN".ljust(len(_NAN))}) if _NAN in body else body
 
 
 def has_more_than(text: Text, signs: bytes, limit: int) -> bool:
@@ -53,15 +56,15 @@ def _exceeds(chunks: Iterator[bytes], signs: bytes, limit: int) -> bool:
 
 
 def _respell(body: bytes, constants: Mapping[bytes, bytes]) -> bytes:
-    chunks = []
+    respelled = io.BytesIO()
     for parts, first in _between_quotes(body):
         if outside := b'"'.join(parts[first::2]):
             for old, new in constants.items():
                 outside = outside.replace(old, new)
             parts[first::2] = outside.split(b'"')
-        chunk = _HALF_PAIR.sub(rb"\\ufffd", b'"'.join(parts))
-        chunks.append(chunk.replace(b"\0\0", b"\\\\").replace(b"\1\1", b'\\"'))
-    return b"".join(chunks)
+        chunk = _HALF_PAIR.sub("\ufffd".encode(), b'"'.join(parts))
+        respelled.write(chunk.replace(b"\0\0", b"\\\\").replace(b"\1\1", b'\\"'))
+    return respelled.getvalue()
 
 
 def _between_quotes(text: Text) -> Iterator[tuple[list[bytes], int]]:
@@ -79,7 +82,7 @@ def _between_quotes(text: Text) -> Iterator[tuple[list[bytes], int]]:
 def _chunks(text: Text) -> Iterator[bytes]:
     view, start = memoryview(text), 0
     while start < len(view):
-        cut = _CUT_AFTER.search(view, start + _CHUNK_BYTES)
-        stop = cut.end() if cut else len(view)
+        cut = _CUT.search(view, start + _CHUNK_BYTES)
+        stop = cut.start() if cut else len(view)
         yield bytes(view[start:stop])
         start = stop

@@ -101,7 +101,8 @@ class Keys:
 
     def _verdict(self, digest: bytes, url: str) -> _Verdict:
         verdicts, key = self._verdicts, (digest, url)
-        verdict = verdicts[key] = verdicts.pop(key, None) or _Verdict()
+        verdict = verdicts.setdefault(key, _Verdict())
+        verdicts.move_to_end(key)
         if len(verdicts) > MAX_VERDICTS:
             verdicts.popitem(last=False)
         return verdict

@@ -92,9 +92,9 @@ def test_no_value_is_built_for_each_few_bytes(name, caller):
     assert peak_bytes < 6 * len(body)
 
 
-TEXTS = st.lists(st.sampled_from([*'\\",{ é😀', "NaN", "Infinity", "-0E-0", "\\ud800"])).map(
-    "".join
-)
+TEXTS = st.lists(
+    st.sampled_from([*'\\",{ é😀', "NaN", "Infinity", "a" * 13, "-0E-0", "\\ud800"])
+).map("".join)
 VALUES = st.recursive(
     TEXTS | st.sampled_from([math.nan, math.inf, -math.inf, 1.5, None]),
     lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner),

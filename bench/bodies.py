@@ -49,6 +49,7 @@ SHAPES: dict[str, Callable[[int], bytes]] = {
         b'{"role":"user","content":"Name an image format, and one use of it."}'
     ),
     "wide text": lambda size: b'{"top_p":NaN,"messages":"\xf0\x9f\x98\x80%s"}' % (b"a" * size),
+    "a wide batch": lambda size: b'{"prompt":["\xf0\x9f\x98\x80%s"]}' % (b"a" * size),
     "a video": lambda size: b'{"messages":[%s]}' % (IMAGE % (b"AAA\\/" * (size // 5))),
 }
 

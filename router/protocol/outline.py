@@ -5,6 +5,7 @@ item, and more inside long texts, at places that depend only on what precedes th
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -36,6 +37,9 @@ _REMOTE = re.compile(rb'"\s*(?:https?|file):', re.IGNORECASE)
 # Claude Code changes this system block with every request, and vLLM drops it.
 _BILLING = b'"x-anthropic-billing-header'
 _IMAGE = msgspec.Raw(b'"image"')
+_SPLIT_AT_ONCE_BYTES = 1 << 15
+
+_split_parts = msgspec.json.Decoder(list[Fields | str]).decode
 _OPENS_PARTS = re.compile(rb'\[\s*["{]').match
 
 
@@ -61,6 +65,14 @@ def outline_of(values: list[msgspec.Raw], seed: int, leading_bytes: int) -> Outl
         tracer.add(value, 0)
         tracer.mark()
     return tracer.outline
+
+
+def _parts_of(value: msgspec.Raw) -> Iterable[Fields | str | msgspec.Raw]:
+    """A long list's are split one at a time. Raises ApiError or ValueError."""
+    if len(value) <= _SPLIT_AT_ONCE_BYTES:
+        return _split_parts(value)
+    items = split_list(value)
+    return (split_object(one) if opens_with(one, b"{") else one for one in items)
 
 
 def _is_media(part: Fields) -> bool:
@@ -90,21 +102,16 @@ class _Tracer:
             self._add_text(memoryview(value))
             return
         try:
-            for item in split_list(value):
-                self._add_item(item, depth)
+            for part in _parts_of(value):
+                if not isinstance(part, dict):
+                    self._add_text(memoryview(part.encode() if isinstance(part, str) else part))
+                elif not _MAY_BE_MEDIA.isdisjoint(part) and _is_media(part):
+                    self._add_media(part)
+                elif "text" not in part or memoryview(part["text"])[: len(_BILLING)] != _BILLING:
+                    self._add_part(part, depth)
                 self.mark()
         except (ApiError, ValueError, RecursionError):  # it costs affinity, not the answer
             self._add_text(memoryview(value))
-
-    def _add_item(self, item: msgspec.Raw, depth: int) -> None:
-        if not opens_with(item, b"{"):
-            self._add_text(memoryview(item))
-            return
-        part = split_object(item)
-        if not _MAY_BE_MEDIA.isdisjoint(part) and _is_media(part):
-            self._add_media(part)
-        elif "text" not in part or memoryview(part["text"])[: len(_BILLING)] != _BILLING:
-            self._add_part(part, depth)
 
     def _add_part(self, part: Fields, depth: int) -> None:
         for key, value in part.items():

@@ -31,7 +31,7 @@ def as_utf8(body: bytes) -> bytes:
 
 def as_strict(body: bytes) -> bytes:
     """Respells what only Python's parser takes: NaN, Infinity, and half a surrogate pair."""
-    return _respell(body, {b"NaN": _NAN, b"Infinity": b"1e999"})
+    return _respell(body, {b"NaN": _NAN + b" ", b"Infinity": b"1e999 "})
 
 
 def restore_nan(body: bytes) -> bytes:
@@ -47,9 +47,14 @@ def has_more_than(text: Text, signs: bytes, limit: int) -> bool:
     return _exceeds(outside, signs, limit)
 
 
+def count(text: bytes, signs: bytes) -> int:
+    """`replace` finds rare bytes several times as fast as `bytes.count` does."""
+    return sum(len(text) - len(text.replace(bytes([sign]), b"")) for sign in signs)
+
+
 def _exceeds(chunks: Iterator[bytes], signs: bytes, limit: int) -> bool:
     for chunk in chunks:
-        limit -= sum(chunk.count(sign) for sign in signs if sign in chunk)
+        limit -= count(chunk, signs)
         if limit < 0:
             return True
     return False

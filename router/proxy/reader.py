@@ -12,6 +12,7 @@ from router.fleet.notices import log
 from router.protocol.apis import FORM_PASS_THROUGH
 from router.protocol.errors import ApiError
 from router.protocol.request import Caller, Request, read_request
+from router.protocol.spelling import count
 from router.proxy import worker
 from router.proxy.body import WHOLE_BODY_BYTES, Body
 from router.proxy.form import read_form
@@ -92,9 +93,7 @@ def _is_slow_to_read(body: Body) -> bool:
     if body.size <= _ALWAYS_HERE_BYTES:
         return False
     text = b"".join(body.pieces)
-    if text.count(b"{") + text.count(b"[") > MAX_OBJECTS_HERE:
-        return True
-    return text.count(b'"') > 16 * MAX_OBJECTS_HERE
+    return count(text, b"{[") > MAX_OBJECTS_HERE or count(text, b'"') > 16 * MAX_OBJECTS_HERE
 
 
 async def _start() -> Process:

@@ -91,6 +91,7 @@ def test_whatever_python_parses_is_read(body):
     [
         (b"", 400, "not_json"),
         (b'{"model": ', 400, "not_json"),
+        (b'{"n": NaN1}', 400, "not_json"),
         (b"[]", 400, "not_json"),
         (b"\xff\xfe\xfd", 400, "not_json"),
         (b'{"model": 5}', 400, "bad_field"),

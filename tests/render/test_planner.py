@@ -256,7 +256,7 @@ async def test_one_callers_render_is_no_use_to_another(start_fleet):
     await router.post(chat(LONG), headers=right)
     for body in (chat(LONG), chat(LONG, "yes", "more"), chat(LONG), chat(LONG)):
         refused = await router.post(body, headers=wrong)
-        assert (refused.status, refused.predicted) == (401, 0)
+        assert (refused.status, "x-warmroute-cached-tokens" in refused.headers) == (401, False)
     assert (await router.post(chat(words(99, "new")), headers=right)).basis == "exact"
     assert renderer.count("render") == 6
 

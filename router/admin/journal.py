@@ -44,12 +44,13 @@ class Decision(msgspec.Struct, gc=False):
     best_tokens: int
     predicted_tokens: int
     actual_tokens: int | None
+    is_predicted: bool  # else nothing of its tokens was known, and those hits mean nothing
 
     @property
     def reason(self) -> str:
         if self.candidates == 1:
             return "the only candidate"
-        if self.basis == "none":
+        if not self.is_predicted:
             return "by load, with no layout"
         if self.predicted_tokens < self.best_tokens:
             return f"by load, though another holds {self.best_tokens:,} tokens"

@@ -65,6 +65,7 @@ def _totals(every: Collection[BackendStats]) -> dict[str, Any]:
 def _sums(every: Collection[Tokens]) -> dict[str, int]:
     return {
         "requests": sum(one.requests for one in every),
+        "predicted_requests": sum(one.predictions for one in every),
         "prompt_tokens": sum(one.prompt for one in every),
         "best_cached_tokens": sum(one.best for one in every),
         "predicted_cached_tokens": sum(one.predicted for one in every),
@@ -77,6 +78,7 @@ def _decision_state(story: Story, decision: Decision) -> dict[str, Any]:
         "route": story.route,
         "age_s": round(time.monotonic() - decision.ended_at, 3),
         **{name: getattr(decision, name) for name in DECISION_FIELDS},
+        "predicted_tokens": decision.predicted_tokens if decision.is_predicted else None,
     }
 
 
@@ -94,7 +96,7 @@ def _rank_state(
         "events": rank.events,
         "block_size": target.cache.geometry.block_tokens,
         "blocks": target.cache.table.blocks,
-        "capacity_blocks": target.cache.capacity_blocks,
+        "capacity_blocks": target.cache.capacity_blocks if rank.tells_capacity else None,
         "in_flight": target.in_flight,
         "queued_tokens": target.queued_tokens,
         "engine": asdict(target.report) if target.report else None,

@@ -76,12 +76,14 @@ class Tokens:
     """Sums over one set of requests."""
 
     requests: int = 0
+    predictions: int = 0  # the requests of which any tokens were known
     prompt: int = 0
     best: int = 0
     predicted: int = 0
 
     def add(self, other: "Tokens") -> None:
         self.requests += other.requests
+        self.predictions += other.predictions
         self.prompt += other.prompt
         self.best += other.best
         self.predicted += other.predicted

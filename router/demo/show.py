@@ -100,7 +100,7 @@ def _answers_table(title: str, answers: Sequence[Answer], engines: Sequence[Chil
         table.add_row(
             answer.question.label,
             names[answer.backend],
-            f"{answer.predicted_tokens}{caveat}",
+            "unknown" if answer.basis == "none" else f"{answer.predicted_tokens}{caveat}",
             str(answer.cached_tokens),
             f"{answer.ttft_s * 1000:.0f}",
             answer.text,

@@ -21,6 +21,7 @@ class Rank:
         self.pin: str | None = None  # the header value that selects it, if there is a choice
         self.target = Target(index.add_backend(), available=False)
         self.awake = True
+        self.tells_capacity = False
         self.engine_has_work = False
         self.counts = StreamCounts()
         self._subscriber: Subscriber | None = None
@@ -42,6 +43,7 @@ class Rank:
         if config.block_tokens and config.block_tokens <= MAX_BLOCK_TOKENS:
             cache.suggest_block_size(config.block_tokens)
         if config.blocks:
+            self.tells_capacity = True
             cache.capacity_blocks = max(1, config.blocks // ranks)
 
     def set_awake(self, awake: bool) -> None:

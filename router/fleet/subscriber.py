@@ -154,7 +154,7 @@ class Subscriber:
         """A new socket each time, so that the rest of an abandoned replay goes nowhere."""
         endpoint = self.source.replay_endpoint or ""
         start = cursor.begin_replay()
-        complete = False
+        complete, batches = False, self._counts.batches
         with contextlib.suppress(zmq.ZMQError), self._socket(zmq.DEALER, endpoint) as dealer:
             dealer.connect(endpoint)
             await dealer.send_multipart([b"", start.to_bytes(8)])
@@ -164,9 +164,11 @@ class Subscriber:
                     if len(frames) < 3 or len(frames[-2]) != 8:
                         break
                     complete = frames[-2] == END_OF_REPLAY
+                    if not start and not any(frames[-2]):
+                        self._cache.note_first_batch()  # an earlier replay may have failed
                     if complete or not cursor.on_replayed(int.from_bytes(frames[-2]), frames[-1]):
                         break
-        if not complete and not start:
+        if not complete and not start and self._counts.batches == batches:
             self._cache.note_missed_events()
         cursor.end_replay(complete)
 

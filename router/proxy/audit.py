@@ -38,11 +38,12 @@ def audit(
 
     With a `url_source`, the engine may have got other media from a URL than the layout has.
     """
-    _add(stats.routed, decision, decision.best_tokens)
+    # A hit that the index did not know of was available all the same.
+    best_tokens = max(decision.best_tokens, (usage and usage.cached_tokens) or 0)
+    _add(stats.routed, decision, best_tokens)
     if usage is None or usage.cached_tokens is None:
         return None
-    # A hit that the index did not know of was available all the same.
-    _add(stats.verified, decision, max(decision.best_tokens, usage.cached_tokens))
+    _add(stats.verified, decision, best_tokens)
     stats.actual_tokens += usage.cached_tokens
     stats.checked[decision.basis] += 1
     cause = forecast.check(usage, parallel, may_be_stale=bool(url_source))
@@ -72,6 +73,7 @@ def audit(
 
 def _add(tokens: Tokens, decision: Decision, best_tokens: int) -> None:
     tokens.requests += 1
+    tokens.predictions += decision.is_predicted
     tokens.prompt += decision.prompt_tokens
     tokens.best += best_tokens
     tokens.predicted += decision.predicted_tokens

@@ -138,6 +138,7 @@ class Leg:
             decision.basis = "exact"
         elif prompt.known_tokens:
             decision.basis = "estimated"
+        decision.is_predicted = prompt.known_tokens > 0
         decision.best_tokens = self.booking.best_tokens
         decision.predicted_tokens = forecast.prediction.hit.tokens
         if not usage:
@@ -169,6 +170,7 @@ class Leg:
             self.booking.best_tokens,
             forecast.hit.tokens,
             usage.cached_tokens if usage and self.is_checked else None,
+            forecast.prompt.known_tokens > 0,
         )
 
 

@@ -108,6 +108,24 @@ async def test_load_and_trouble_show(start_backend, start_router, open_page):
     await abandon(requests)
 
 
+async def test_an_unknown_figure_is_not_shown_as_zero(start_backend, start_router, open_page):
+    plain = await start_backend(events=False)
+    plain.reports_cached_tokens = False
+    plain.always["render"] = plain.always["metrics"] = answer(404)
+    router = await start_router(plain)
+    await router.post(P, headers={"X-Request-Id": "blind"})
+
+    page = await open_page(router.admin_url)
+
+    await expect(page.locator("#hit-rate")).to_contain_text("unknownno prompt was rendered")
+    await expect(page.locator("#accuracy")).to_contain_text("unknownnone was checked")
+    await expect(page.locator("#legend")).not_to_contain_text("%")
+    await expect(cells(page, "#backends", plain.url)).to_have_text(
+        [plain.url, "up", "off", "0", "unknown", "0", "unknown", "unknown", "1", "unknown"]
+    )
+    await expect(cells(page, "#decisions", "blind")).to_contain_text(["400", "unknown", "unknown"])
+
+
 async def test_a_pasted_request_is_explained(start_backend, start_router, open_page):
     a, b = await start_backend(api_key="key"), await start_backend(api_key="key")
     b.store(P)

@@ -1,6 +1,7 @@
 // Every string reaches the page through `element` or `textContent`, and so as text.
 
 const NOTHING = "–";
+const UNKNOWN = "unknown";
 const byId = (id) => document.getElementById(id);
 
 function element(tag, classes, ...children) {
@@ -43,7 +44,7 @@ const count = (number) => number?.toLocaleString("en-US") ?? NOTHING;
 const words = (identifier) => identifier.replaceAll("_", " ");
 
 function percent(share, digits = 0) {
-  if (share === null) return NOTHING;
+  if (share === null) return UNKNOWN;
   // One miss in thousands must not read as 100%.
   const ceiling = share < 1 ? 100 - 10 ** -digits : Infinity;
   return `${Math.min(100 * share, ceiling).toFixed(digits)}%`;

@@ -12,9 +12,10 @@ function minus(after, before) {
 /** Over the verified requests, so that the three compare; over all if there are none. */
 function hitRates({ served, verified }) {
   const sums = verified.requests ? verified : served;
+  const share = (tokens) => (sums.predicted_requests ? ratio(tokens, sums.prompt_tokens) : null);
   return {
-    best: ratio(sums.best_cached_tokens, sums.prompt_tokens),
-    predicted: ratio(sums.predicted_cached_tokens, sums.prompt_tokens),
+    best: share(sums.best_cached_tokens),
+    predicted: share(sums.predicted_cached_tokens),
     actual: ratio(verified.actual_cached_tokens, verified.prompt_tokens),
   };
 }

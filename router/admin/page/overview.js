@@ -43,7 +43,10 @@ function missCauses(mismatches) {
 function drawFigures(state, { seconds, perSecond, totals }) {
   const { served, verified } = totals;
   const rates = hitRates(totals);
-  const isGuess = served.requests > 0 && !verified.requests;
+  const rate = rates.actual ?? rates.predicted;
+  const isGuess = rate !== null && !verified.requests;
+  const whyUnknown = served.requests ? "no prompt was rendered, and no reply gave cached_tokens" : "no request yet";
+  const whyUnverified = served.requests ? "no reply gave cached_tokens" : "no request yet";
   const causes = missCauses(totals.mismatches);
   const inFlight = state.backends.reduce((sum, row) => sum + row.in_flight, 0);
   byId("period").textContent = seconds ? `in the last ${duration(seconds)}` : "since the router started";
@@ -51,14 +54,16 @@ function drawFigures(state, { seconds, perSecond, totals }) {
     figure(
       "hit-rate",
       isGuess ? "Hit rate, predicted" : "Hit rate",
-      percent(rates.actual ?? rates.predicted, 1),
-      `of ${count((isGuess ? served : verified).prompt_tokens)} prompt tokens`,
+      percent(rate, 1),
+      rate === null ? whyUnknown : `of ${count((isGuess ? served : verified).prompt_tokens)} prompt tokens`,
     ),
     figure(
       "accuracy",
       "Exact predictions right",
       percent(ratio(totals.exact_matched, totals.exact_checked), 1),
-      `${count(totals.exact_matched)} of ${count(totals.exact_checked)}, to the token`,
+      totals.exact_checked
+        ? `${count(totals.exact_matched)} of ${count(totals.exact_checked)}, to the token`
+        : "none was checked",
     ),
     figure(
       "traffic",
@@ -70,11 +75,13 @@ function drawFigures(state, { seconds, perSecond, totals }) {
       "verified",
       "Replies verified",
       percent(ratio(verified.requests, served.requests)),
-      isGuess ? "no reply gave cached_tokens" : causes ? `differed: ${causes}` : "none differed",
+      !verified.requests ? whyUnverified : causes ? `differed: ${causes}` : "none differed",
     ),
   );
-  const isUnderrated = rates.actual > rates.best && totals.mismatches.estimate > 0;
-  byId("aside").textContent = isUnderrated ? "Actual is highest, as estimates count only a prompt's known part." : "";
+  const sums = verified.requests ? verified : served;
+  const unknown = sums.requests - sums.predicted_requests;
+  const isUnderrated = unknown > 0 && sums.predicted_requests > 0;
+  byId("aside").textContent = isUnderrated ? `${count(unknown)} of ${count(sums.requests)} had no prediction.` : "";
   byId("legend").replaceChildren(
     ...Object.entries(HITS).map(([hit, title]) => span(`state ${hit}`, span("", `${title} ${percent(rates[hit], 1)}`))),
   );

@@ -2,11 +2,18 @@
 
 const upOrDown = (row) => (row.healthy ? span("state good", "up") : span("state bad", "down"));
 
+function cachedTokens({ events, blocks, block_size, capacity_blocks }) {
+  const hasEvents = events === "live" || events === "replaying";
+  if (!hasEvents && !blocks) return UNKNOWN;
+  const tokens = (hasEvents ? "" : "~") + count(blocks * block_size);
+  return capacity_blocks ? meter(blocks / capacity_blocks, "actual", tokens) : tokens;
+}
+
 function drawBackends({ backends }, period) {
   const busiest = Math.max(8, ...backends.map((row) => row.in_flight));
   const hasRoles = backends.some((row) => row.role && row.role !== "combined");
   // A server that is down has only its last report.
-  const ofEngine = (show) => (row) => (row.healthy && row.engine ? show(row.engine) : NOTHING);
+  const ofEngine = (show) => (row) => (!row.healthy ? NOTHING : row.engine ? show(row.engine) : UNKNOWN);
   const columns = [
     { title: "Backend", cell: (row) => name(placeName(row, backends)) },
     ...(hasRoles ? [{ title: "Role", cell: (row) => row.role }] : []),
@@ -40,8 +47,8 @@ function drawBackends({ backends }, period) {
     },
     {
       title: "Cached tokens",
-      help: "What the index credits it with. The bar is the share of its cache.",
-      cell: (row) => meter(ratio(row.blocks, row.capacity_blocks), "actual", count(row.blocks * row.block_size)),
+      help: "What the index credits it with. The bar is the share of its cache. ~ marks a guess from history.",
+      cell: cachedTokens,
     },
     {
       title: "Served",
@@ -54,7 +61,9 @@ function drawBackends({ backends }, period) {
       help: "In the period above, for all the ranks of a server. ~ marks a prediction.",
       classes: "number",
       cell: (row) => {
-        const { actual, predicted } = hitRates(period.of(row.url));
+        const totals = period.of(row.url);
+        if (!totals.served.requests) return NOTHING;
+        const { actual, predicted } = hitRates(totals);
         return actual === null && predicted !== null ? `~${percent(predicted)}` : percent(actual);
       },
     },
@@ -80,10 +89,11 @@ function drawRenderers({ renderers }) {
 }
 
 function actualHit({ actual_tokens, predicted_tokens, basis }) {
+  if (actual_tokens === null) return span("faint", UNKNOWN);
   const tokens = count(actual_tokens);
   if (actual_tokens === predicted_tokens) return span("good", `✓ ${tokens}`);
   // An estimate that differs is no fault.
-  return basis === "exact" && actual_tokens !== null ? span("warn", `≠ ${tokens}`) : tokens;
+  return basis === "exact" ? span("warn", `≠ ${tokens}`) : tokens;
 }
 
 const OUTCOME_TONES = { ok: "faint", aborted: "warn", client_error: "warn" };
@@ -98,7 +108,11 @@ const DECISION_COLUMNS = [
     cell: (one) => span("", one.basis, span("faint", ` · ${words(one.layout)}`)),
   },
   { title: "Prompt", classes: "number", cell: (one) => count(one.prompt_tokens) },
-  { title: "Predicted", classes: "number", cell: (one) => count(one.predicted_tokens) },
+  {
+    title: "Predicted",
+    classes: "number",
+    cell: (one) => (one.predicted_tokens === null ? span("faint", UNKNOWN) : count(one.predicted_tokens)),
+  },
   { title: "Actual", classes: "number", cell: actualHit },
   { title: "Outcome", cell: (one) => span(OUTCOME_TONES[one.outcome] ?? "bad", words(one.outcome)) },
 ];

@@ -15,9 +15,10 @@ from router.cache.keys import Geometry, layout_key
 from router.protocol import status
 from router.protocol.apis import APIS
 from router.protocol.edit import Edits
-from router.protocol.errors import ApiError, streamed_status
+from router.protocol.errors import ApiError
 from router.protocol.events import batch_time, decode_batch
 from router.protocol.layout import LayoutError, Prompt, parse_render_reply
+from router.protocol.replies import streamed_status
 from router.protocol.request import Caller, read_request
 from router.protocol.usage import Usage, UsageScanner
 from tests.cache import model

@@ -50,7 +50,7 @@ _PER_BACKEND: tuple[tuple[str, str, Callable[[BackendStats], int]], ...] = (
     ("verified_actual_cached_tokens", "The hit that they reported.", lambda s: s.actual_tokens),
 )
 _RANK_GAUGES: tuple[tuple[str, str, Callable[[Rank], float]], ...] = (
-    ("backend_up", "Whether it gets traffic.", lambda rank: rank.target.available),
+    ("backend_up", "Whether it gets traffic.", lambda rank: rank.is_up),
     ("in_flight", "Requests open on it.", lambda rank: rank.target.in_flight),
     (
         "queued_tokens",

@@ -90,7 +90,7 @@ def _rank_state(
         "url": backend.url,
         "rank": rank.number,
         "role": role,
-        "healthy": target.available,
+        "healthy": rank.is_up,
         "version": backend.identity.version,
         "models": backend.model_names,
         "events": rank.events,

@@ -8,7 +8,16 @@ from typing import Any
 
 BASES = ("exact", "estimated", "none")
 OUTCOMES = ("ok", "client_error", "backend_error", "cut", "aborted")
-RETRY_REASONS = ("unreachable", "disconnected", "status", "model_gone", "media_cache", "stage")
+RETRY_REASONS = (
+    "unreachable",
+    "disconnected",
+    "status",
+    "no_answer",
+    "stalled",
+    "model_gone",
+    "media_cache",
+    "stage",
+)
 IMAGE_FORMS = ("uuid", "url", "inline", "embedding")
 STAGES = ("encode", "prefill")
 STAGE_OUTCOMES = ("done", "skipped", "failed")

@@ -12,7 +12,7 @@ from router.cache.index import CacheIndex
 from router.doctor.samples import IMAGE, Sample, new_salt
 from router.doctor.servers import SEE_ITS_LOG, Answer, Engine
 from router.doctor.tap import Stored, Tap
-from router.fleet.rank import Rank
+from router.fleet.rank import configure_cache
 from router.protocol.apis import CHAT, COMPLETIONS
 from router.protocol.layout import Layout, Prompt
 from router.protocol.usage import Usage, UsageScanner
@@ -48,10 +48,9 @@ class Probe:
         self._subject = f"{engine.url} rank {number}" if len(ranks) > 1 else engine.url
         self._headers = {RANK_HEADER: str(ranks.index(number))} if len(ranks) > 1 else {}
         self._index = CacheIndex()
-        rank = Rank(number, self._index)
+        self._cache = self._index.add_backend()
         if engine.config:
-            rank.configure(engine.config, len(ranks))
-        self._cache = rank.target.cache
+            configure_cache(self._cache, engine.config, len(ranks))
         self._tap: Tap | None = None  # while events can arrive
 
     async def run(self, samples: Mapping[str, Sample], layouts: Mapping[str, Layout]) -> None:

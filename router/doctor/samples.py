@@ -56,7 +56,7 @@ def make_samples(engines: list[Engine], processor_kwargs: dict[str, Any]) -> dic
 
 def _words_for(engines: list[Engine]) -> int:
     blocks = [engine.config.block_tokens or 0 for engine in engines if engine.config]
-    limits = [card.get("max_model_len") for engine in engines for card in engine.identity.listing]
+    limits = [card.max_model_len for engine in engines for card in engine.identity.cards.values()]
     room = [limit // 2 for limit in limits if isinstance(limit, int) and limit > 1]
     return min([max(_LEAST_WORDS, _BLOCKS * max(blocks, default=0)), 16_384, *room])
 

@@ -19,6 +19,7 @@ from router.fleet.client import (
     read_up_to,
 )
 from router.fleet.identity import Identity, identify, if_working, parsed
+from router.fleet.upstream import MAX_REPLY_BYTES
 from router.protocol.apis import CHAT
 from router.protocol.layout import Layout
 from router.protocol.status import (
@@ -29,7 +30,6 @@ from router.protocol.status import (
     parse_event_sources,
     parse_metrics,
 )
-from router.render.renderer import MAX_REPLY_BYTES
 from router.settings import BackendSettings, ModelSettings, Settings
 
 SEE_ITS_LOG = "See its log."

@@ -3,23 +3,23 @@
 import asyncio
 import contextlib
 import functools
-import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
-import aiohttp
 import zmq.asyncio
 from yarl import URL
 
 from router.cache.index import CacheIndex
-from router.fleet.breaker import Breaker
-from router.fleet.client import CONNECT_ERRORS, NETWORK_ERRORS, describe, fetch
-from router.fleet.identity import Group, Identity, identify, if_working, parsed
+from router.fleet.health import Health
+from router.fleet.identity import Group, Identity, identify, if_working, list_models, parsed
 from router.fleet.notices import Notices, log
-from router.fleet.rank import Rank
+from router.fleet.rank import Rank, configure_cache
+from router.fleet.upstream import ShortageError, UnreachableError, Upstream, describe
 from router.policy.target import REPORT_INTERVAL_S, EngineReport, Target
+from router.protocol.apis import COMPLETIONS
+from router.protocol.replies import whole_status
 from router.protocol.status import (
     EngineMetrics,
     EventSource,
@@ -32,7 +32,8 @@ from router.tasks import cancel_all
 FAILURES_TO_LEAVE, SUCCESSES_TO_RETURN = 3, 2
 PROBE_TIMEOUT_S = 5.0
 CATCH_UP_S = 2.0
-LONGEST_EJECTION_S = 30.0
+RANK_HEADER = "X-data-parallel-rank"
+_CANARY = b'{"prompt":"Hi","max_tokens":1}'
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +41,14 @@ class Intervals:
     probe_s: float = 1.0
     identify_s: float = 5.0
     busy_report_s: float = REPORT_INTERVAL_S
+    stall_s: float = 5.0  # without progress, after which an engine counts as stalled
 
 
 @dataclass(frozen=True, slots=True)
 class Links:
     """What all backends share."""
 
-    session: aiohttp.ClientSession
+    upstream: Upstream
     credentials: Mapping[str, str]
     events: zmq.asyncio.Context
     index: CacheIndex
@@ -60,20 +62,19 @@ class Backend:
     def __init__(self, url: str, links: Links) -> None:
         self.url = url
         self.identity = Identity()
-        self.ranks = {0: Rank(0, links.index)}
         self.notices = Notices(url)
+        self.authorization: str | None = None  # of a request that it served, for its canaries
         self.healthy = False
         self.expects_cache = True  # an engine that only encodes has none
         self.probed = asyncio.Event()
         self._links = links
+        self.ranks = {0: self._new_rank(0)}
         self._served_name: str | None = None  # from its metrics
         self._started_at: float | None = None
         self._start_seen_at = 0.0  # when it last named that start time
         self._sources: dict[int, EventSource] = {}
-        self._breaker = Breaker(LONGEST_EJECTION_S)
         self._streak = 0  # probes in a row that contradict `healthy`
         self._has_served = False
-        self._returned_at = 0.0
         self._refused = False
         self._closed = False
         self._identify_at = 0.0
@@ -98,16 +99,7 @@ class Backend:
 
     @property
     def usable(self) -> bool:
-        return self.healthy and not self._refused and not self._breaker.is_paused(time.monotonic())
-
-    @property
-    def is_resting(self) -> bool:
-        """It passes its probes, but has failed requests that others served."""
-        return self.healthy and not self._refused and self._breaker.is_paused(time.monotonic())
-
-    def end_rest(self) -> None:
-        self._breaker.end_pause()
-        self._update()
+        return self.healthy and not self._refused
 
     def note_unreachable(self) -> None:
         """Whatever listens there next may be another engine, so it is identified before use."""
@@ -116,26 +108,37 @@ class Backend:
             self._update()
             self._recheck()
 
-    def note_failure(self, failed_at: float = math.inf) -> None:
-        """For a request that failed here and then succeeded elsewhere, perhaps much later."""
-        if self._refused or not self.healthy or failed_at < self._returned_at:
-            return  # the probes have dealt with that outage
-        self._breaker.fail(time.monotonic())
-        if self._breaker.tripped:
-            self.notices.warn("failing", "fails requests that others serve, so it gets fewer.")
-            self._update()
-
-    def note_success(self) -> None:
-        was_tripped = self._breaker.tripped
-        self._breaker.succeed()
-        if was_tripped:
-            self.notices.clear("failing")
-            self._update()
-
     async def refresh(self) -> None:
-        """Asks again what it serves."""
-        with contextlib.suppress(*NETWORK_ERRORS):
-            await self._identify_anew()
+        """Asks again which models it serves."""
+        with contextlib.suppress(OSError):
+            identity = await list_models(self._get, self.identity.version)
+            if identity.group == self.identity.group:
+                self._take_identity(identity)
+            else:
+                await self._identify_anew()
+
+    def _new_rank(self, number: int) -> Rank:
+        canary = functools.partial(self._send_canary, number)
+        health = Health(canary, self.notices, f"rank {number}", self._links.intervals.stall_s)
+        return Rank(number, self._links.index, health)
+
+    async def _send_canary(self, number: int, timeout_s: float) -> bool | None:
+        links, rank = self._links, self.ranks.get(number)
+        headers = {"Authorization": self.authorization} if self.authorization else {}
+        headers |= {**links.credentials, "Via": links.via}
+        if rank and rank.pin:
+            headers[RANK_HEADER] = rank.pin
+        try:
+            status, reply = await links.upstream.fetch(
+                self.url, COMPLETIONS.path, headers, [_CANARY], timeout_s
+            )
+        except TimeoutError:
+            raise
+        except OSError as error:
+            return isinstance(error, ShortageError)
+        if status == 200:
+            return whole_status(COMPLETIONS, reply) == 200
+        return False if status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED else None
 
     def _recheck(self) -> None:
         self._identify_at = 0.0
@@ -144,12 +147,13 @@ class Backend:
     async def _get(self, path: str) -> tuple[int, bytes]:
         links = self._links
         headers = {**links.credentials, "Via": links.via}
-        return await fetch(links.session, self.url + path, headers, PROBE_TIMEOUT_S)
+        return await links.upstream.fetch(self.url, path, headers, timeout_s=PROBE_TIMEOUT_S)
 
     async def _probe_often(self) -> None:
         while True:
             self._probe_now.clear()
-            self._judge(await self._probe())
+            with contextlib.suppress(ShortageError):
+                self._judge(await self._probe())
             self._update()
             self.probed.set()
             with contextlib.suppress(TimeoutError):
@@ -157,7 +161,7 @@ class Backend:
                     await self._probe_now.wait()
 
     async def _probe(self) -> str | None:
-        """Returns what is wrong."""
+        """Returns what is wrong. Raises ShortageError."""
         is_returning = self._refused or not self.healthy
         try:
             status, _ = await self._get("/health")
@@ -172,10 +176,13 @@ class Backend:
                 await self._identify_anew()
             if is_returning:
                 await self._catch_up()
-                self._refused, self._returned_at = False, time.monotonic()
-                self.note_success()
-        except NETWORK_ERRORS as error:
-            self._refused |= isinstance(error, CONNECT_ERRORS)
+                self._refused = False
+                for rank in self.ranks.values():
+                    rank.health.reset()
+        except ShortageError:
+            raise
+        except OSError as error:
+            self._refused |= isinstance(error, UnreachableError)
             self._identify_at = 0.0
             return describe(error)
         return None
@@ -185,6 +192,8 @@ class Backend:
         if problem and (not self.healthy or self._streak >= FAILURES_TO_LEAVE):
             self.healthy, self._streak = False, 0
             self.notices.warn("down", f"gets no traffic: {problem}.")
+            for rank in self.ranks.values():
+                rank.health.shows_progress = True  # now silence cannot mean that it is full
         elif not problem and self._streak >= (SUCCESSES_TO_RETURN if self._has_served else 1):
             self.healthy, self._streak, self._has_served = True, 0, True
             self.notices.clear("down")
@@ -219,26 +228,35 @@ class Backend:
             parse_sources = functools.partial(parse_event_sources, host=URL(self.url).host or "")
             self._sources = parsed(parse_sources, *answer) or {}
         sources, asked_at = self._sources, time.monotonic()
-        page = await self._metrics_page()
+        answer = await if_working(self._get, "/metrics")
+        page = answer[1] if answer and answer[0] == 200 else b""
         metrics = parse_metrics(page)
         was_absent = self._refused and not metrics.started_at
         if identity.group != self.identity.group or was_absent:
             self._forget_history()
-        self.identity = identity
+        self._take_identity(identity)
         await self._keep_ranks(sorted(sources or metrics.ranks or self.ranks))
-        self._take(metrics, asked_at)
+        if answer:
+            self._take(metrics, asked_at)
         config = parse_cache_config(page)
         for number, rank in self.ranks.items():
             if config:
-                rank.configure(config, max(len(self.ranks), len(metrics.ranks)))
+                configure_cache(rank.target.cache, config, max(len(self.ranks), len(metrics.ranks)))
+                rank.tells_capacity = bool(config.blocks)
             await rank.follow(self._links.events, sources.get(number), self._recheck)
         self._advise(has_events=bool(sources), caches=not config or config.prefix_caching)
-        self._update(changed=True)
+        self._update()
+
+    def _take_identity(self, identity: Identity) -> None:
+        changed, self.identity = identity != self.identity, identity
+        self._update(changed)
 
     async def _keep_ranks(self, numbers: list[int]) -> None:
+        if numbers == list(self.ranks):
+            return
         gone = [rank for number, rank in self.ranks.items() if number not in numbers]
         self.ranks = {
-            number: self.ranks.get(number) or Rank(number, self._links.index) for number in numbers
+            number: self.ranks.get(number) or self._new_rank(number) for number in numbers
         }
         # The header counts this server's ranks, while events and metrics count the deployment's.
         for position, rank in enumerate(self.ranks.values()):
@@ -263,7 +281,8 @@ class Backend:
             "key",
             "refuses the backend_api_key: set it to the engine's --api-key."
             if self._links.credentials
-            else "will not list its models: set backend_api_key.",
+            else "will not list its models without a key, so it gets requests for any model. "
+            "To route by model, name tenants and set backend_api_key.",
         )
         warn_while(
             self.expects_cache and not caches,
@@ -286,10 +305,6 @@ class Backend:
             "and spell the engine's endpoint tcp://*:PORT, the only form that it binds.",
         )
 
-    async def _metrics_page(self) -> bytes:
-        answer = await if_working(self._get, "/metrics")
-        return answer[1] if answer and answer[0] == 200 else b""
-
     async def _watch(self) -> None:
         intervals = self._links.intervals
         due_at = 0.0
@@ -298,25 +313,32 @@ class Backend:
             now = time.monotonic()
             if self.healthy and (now >= due_at or any(r.is_busy for r in self.ranks.values())):
                 due_at = now + intervals.probe_s
-                with contextlib.suppress(*NETWORK_ERRORS):
-                    self._take(parse_metrics(await self._metrics_page()), now)
-                    self._update()
+                with contextlib.suppress(OSError):
+                    status, page = await self._get("/metrics")
+                    self._take(parse_metrics(page if status == 200 else b""), now)
 
     def _take(self, metrics: EngineMetrics, asked_at: float) -> None:
+        is_renamed = metrics.model not in (None, self._served_name)
         self._served_name = metrics.model or self._served_name
         if metrics.started_at:
             if self._started_at not in (None, metrics.started_at):
                 self._forget_history()
+                self.notices.open.clear()  # most are cured by a restart with other flags
                 for rank in self.ranks.values():
+                    rank.health.reset()
                     rank.note_restart(self._start_seen_at)
                 self._recheck()
             self._started_at, self._start_seen_at = metrics.started_at, asked_at
         for number, rank in self.ranks.items():
+            rank.health.shows_progress = number in metrics.ranks
             if figures := metrics.ranks.get(number):
+                rank.health.has_progressed |= figures.progress != rank.progress
+                rank.progress = figures.progress
                 rank.set_awake(figures.awake)
                 report = EngineReport(figures.running, figures.waiting, figures.kv_usage)
                 rank.engine_has_work = bool(report.running or report.waiting)
                 self._links.on_report(rank.target, report)
+        self._update(is_renamed)
 
     def _update(self, changed: bool = False) -> None:
         for rank in self.ranks.values():

@@ -24,8 +24,9 @@ class Breaker:
         self._pause_s = FIRST_PAUSE_S
         self._paused_until = 0.0
 
-    def end_pause(self) -> None:
-        self._paused_until = 0.0
+    def trip(self, now: float) -> None:
+        self._strikes = max(self._strikes, STRIKES - 1)
+        self.fail(now)
 
     def fail(self, now: float) -> None:
         self._strikes += 1

@@ -1,12 +1,11 @@
 """Which vLLM and which models a server runs."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import aiohttp
-
-from router.fleet.client import CONNECT_ERRORS, NETWORK_ERRORS
+from router.fleet.upstream import ShortageError, UnreachableError
 from router.protocol.status import ModelCard, parse_models, parse_version
 
 Get = Callable[[str], Awaitable[tuple[int, bytes]]]
@@ -24,18 +23,18 @@ class Group(NamedTuple):
         return all(ours == theirs for ours, theirs in pairs if ours and theirs)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class Identity:
     version: str | None = None
     cards: dict[str, ModelCard] = field(default_factory=dict)  # empty if it would not say
-    listing: list[dict[str, Any]] = field(default_factory=list, compare=False)
     needs_key: bool = False
+    listing: bytes = field(default=b"", compare=False)  # its reply to /v1/models
 
-    @property
+    @functools.cached_property
     def base(self) -> ModelCard | None:
         return next((card for card in self.cards.values() if not card.parent), None)
 
-    @property
+    @functools.cached_property
     def group(self) -> Group:
         base = self.base
         if base is None:
@@ -44,27 +43,27 @@ class Identity:
 
 
 async def identify(get: Get, known_version: str | None = None) -> Identity:
-    """`known_version` stands while the server fails to say. Raises one of NETWORK_ERRORS."""
-    identity = Identity()
+    """`known_version` stands while the server fails to say. Raises OSError."""
+    answer = await if_working(get, "/version")
+    return await list_models(get, parsed(parse_version, *answer) if answer else known_version)
+
+
+async def list_models(get: Get, version: str | None) -> Identity:
+    """Raises OSError."""
     status, reply = await get("/v1/models")
     if status >= 500:
-        raise aiohttp.ClientError
-    identity.needs_key = status in (401, 403)
-    if models := parsed(parse_models, status, reply):
-        identity.cards = {card.id: card for card, _ in models}
-        identity.listing = [listed for _, listed in models]
-    answer = await if_working(get, "/version")
-    identity.version = parsed(parse_version, *answer) if answer else known_version
-    return identity
+        raise ConnectionError
+    cards = {card.id: card for card in parsed(parse_models, status, reply) or ()}
+    return Identity(version, cards, status in (401, 403), reply)
 
 
 async def if_working(get: Get, path: str) -> tuple[int, bytes] | None:
-    """For a route that serving can do without. Raises one of CONNECT_ERRORS."""
+    """For a route that serving can do without. Raises UnreachableError or ShortageError."""
     try:
         status, reply = await get(path)
-    except CONNECT_ERRORS:
+    except (UnreachableError, ShortageError):
         raise
-    except NETWORK_ERRORS:
+    except OSError:
         return None
     return (status, reply) if status < 500 else None
 

@@ -1,23 +1,37 @@
 """One data-parallel rank of a backend, which has a cache and a queue of its own."""
 
+import asyncio
 import math
 import time
 from collections.abc import Callable
 
 import zmq.asyncio
 
-from router.cache.backend import MAX_BLOCK_TOKENS
+from router.cache.backend import MAX_BLOCK_TOKENS, BackendCache
 from router.cache.index import CacheIndex
+from router.fleet.health import Health
 from router.fleet.subscriber import StreamCounts, Subscriber
 from router.policy.target import Target
 from router.protocol.status import CacheConfig, EventSource
+from router.tasks import cancel_all
 
 CONNECT_PATIENCE_S = 4.0
 
 
+def configure_cache(cache: BackendCache, config: CacheConfig, ranks: int) -> None:
+    cache.enabled = config.prefix_caching
+    cache.speculates = config.speculates
+    if config.block_tokens and config.block_tokens <= MAX_BLOCK_TOKENS:
+        cache.suggest_block_size(config.block_tokens)
+    if config.blocks:
+        cache.capacity_blocks = max(1, config.blocks // ranks)
+
+
 class Rank:
-    def __init__(self, number: int, index: CacheIndex) -> None:
+    def __init__(self, number: int, index: CacheIndex, health: Health) -> None:
         self.number = number
+        self.health = health
+        self.progress = 0.0  # as its metrics last showed it
         self.pin: str | None = None  # the header value that selects it, if there is a choice
         self.target = Target(index.add_backend(), available=False)
         self.awake = True
@@ -27,6 +41,11 @@ class Rank:
         self._subscriber: Subscriber | None = None
         self._connecting_since: float | None = None
         self._last_engine_seen_at = -math.inf
+        self._watching = asyncio.create_task(health.watch())
+
+    @property
+    def is_up(self) -> bool:
+        return self.target.available and not self.health.is_ejected
 
     @property
     def events(self) -> str:
@@ -35,16 +54,6 @@ class Rank:
     @property
     def is_busy(self) -> bool:
         return self.engine_has_work or self.target.in_flight > 0
-
-    def configure(self, config: CacheConfig, ranks: int) -> None:
-        cache = self.target.cache
-        cache.enabled = config.prefix_caching
-        cache.speculates = config.speculates
-        if config.block_tokens and config.block_tokens <= MAX_BLOCK_TOKENS:
-            cache.suggest_block_size(config.block_tokens)
-        if config.blocks:
-            self.tells_capacity = True
-            cache.capacity_blocks = max(1, config.blocks // ranks)
 
     def set_awake(self, awake: bool) -> None:
         # Sleep empties the cache, but the event that says so waits for the next step. Until then
@@ -94,6 +103,7 @@ class Rank:
 
     async def close(self) -> None:
         self.target.available = False
+        await cancel_all([self._watching])
         await self._unsubscribe()
         self.target.cache.reset()
 

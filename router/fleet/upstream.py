@@ -1,186 +1,309 @@
-"""Kept-alive connections to the engines, on aiohttp's own client protocol.
+"""An HTTP/1.1 client with kept-alive connections, for engines and render servers.
 
-A `ClientSession` would add redirects, cookies, tracing and a task for each request, none of which a
-relay wants, and which together take a quarter of its time.
+aiohttp's `ClientSession` would add redirects, cookies and a task to each request, which take a
+quarter of a relay's time, and it drops the header bytes that are not UTF-8.
 """
 
 import asyncio
+import errno
 import socket
 import ssl
 import sys
 import time
-from collections.abc import Sequence, Set
+from collections import deque
+from collections.abc import Mapping, Sequence, Set
+from typing import cast
 
-import aiohttp
-from aiohttp.client_proto import ResponseHandler
-from aiohttp.http import HttpProcessingError, RawResponseMessage, StreamWriter
+import httptools
 from multidict import CIMultiDict
 from yarl import URL
 
-from router.fleet.client import CONNECT_TIMEOUT_S, KEEP_ALIVE_S, read_up_to
-
+# vLLM closes a connection that has been idle for 5 s, and a request sent just then is lost.
+KEEP_ALIVE_S = 3.0
+CONNECT_TIMEOUT_S = 3.0
 # A host that loses power closes nothing. Its kernel is asked, since an engine may well be silent.
 DEAD_HOST_S = 30
-_READ_BUFFER_BYTES = 1 << 16
-_ONE_WRITE_BYTES = 1 << 20
+MAX_REPLY_BYTES = 16 << 20  # of one that the router reads itself: two million token ids
+_READ_AHEAD_BYTES = 1 << 17
+_WRITE_BYTES = _MAX_HEAD_BYTES = 1 << 20
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
-class UnreachableError(aiohttp.ClientError):
+class UpstreamError(OSError):
+    """Raised as such when the server breaks off the connection."""
+
+
+class UnreachableError(UpstreamError):
     """Nothing was sent. Its text says why, and is fit for a client."""
 
 
-class Reply:
-    __slots__ = ("_connection", "_origin", "_upload", "content", "headers", "status")
+class ShortageError(UpstreamError):
+    """The router has no descriptor or memory for a connection, which is not the server's fault."""
 
-    def __init__(
-        self,
-        origin: "_Origin",
-        connection: ResponseHandler,
-        upload: asyncio.Task[None] | None,
-        message: RawResponseMessage,
-        content: aiohttp.StreamReader,
-    ) -> None:
-        self.status = message.code
-        self.headers = message.headers
-        self.content = content
+
+class ReplyTooLargeError(UpstreamError):
+    pass
+
+
+class Connection(asyncio.Protocol):
+    """Carries one request at a time. Once `send` has returned, it is that request's reply."""
+
+    def __init__(self, origin: "_Origin") -> None:
+        self.status = 0
+        self.headers: CIMultiDict[str] = CIMultiDict()
+        self.idle_since = 0.0
+        self.is_closed = False
         self._origin = origin
-        self._connection = connection
-        self._upload = upload
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._unsent: deque[memoryview] = deque()
+        self._may_write = self._has_ended = True
+        self._is_head = self._is_reusable = False
+        self._silence_s: float | None = None
+        self._unread: list[bytes] = []
+        self._unread_bytes = 0
+        self._arrival: asyncio.Future[None] | None = None
+
+    async def send(self, head: bytes, body: Sequence[bytes], silence_s: float | None) -> None:
+        self.status, self.headers, self._has_ended = 0, CIMultiDict(), False
+        self._is_head, self._silence_s = head.startswith(b"HEAD "), silence_s
+        if sum(map(len, body)) <= _WRITE_BYTES:
+            self._transport.write(b"".join((head, *body)))
+        else:  # beside the read, since an engine may refuse a body before it has all of it
+            self._unsent.extend(map(memoryview, (head, *body)))
+            self._upload()
+        while not self.status:
+            await self._wait()
+
+    @property
+    def is_read(self) -> bool:
+        return self._has_ended and not self._unread
+
+    async def read(self) -> bytes:
+        """All that has arrived, or nothing at the end. Raises OSError."""
+        while not self._unread and not self._has_ended:
+            await self._wait()
+        piece = b"".join(self._unread)
+        if self._unread_bytes > _READ_AHEAD_BYTES and not self._transport.is_closing():
+            self._transport.resume_reading()
+        self._unread, self._unread_bytes = [], 0
+        return piece
 
     def release(self) -> None:
         """Call it once. It drops an unfinished reply's connection, which aborts the generation."""
-        connection, upload = self._connection, self._upload
-        if error := self.content.exception():
-            # Its frames refer to the reader, and would keep the request until a full collection.
-            error.__traceback__ = None
-        if connection.should_close or self._origin.is_gone or (upload and not upload.done()):
-            _drop(connection, upload)
+        if self.is_read and self._is_reusable and not (self._unsent or self._origin.is_gone):
+            self.idle_since = time.monotonic()
+            self._origin.idle.append(self)
         else:
-            self._origin.idle.append((connection, time.monotonic()))
+            self.close()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._unsent.clear()
+        self._transport.abort()
+
+    async def _wait(self) -> None:
+        if self.is_closed:
+            raise UpstreamError
+        self._arrival = self._origin.loop.create_future()
+        if self._silence_s:
+            async with asyncio.timeout(self._silence_s):
+                await self._arrival
+        else:
+            await self._arrival
+
+    def _wake(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    def _upload(self) -> None:
+        """In turns, since a fast reader would never make the writes pause."""
+        room = _WRITE_BYTES
+        while self._unsent and self._may_write and room > 0 and not self._transport.is_closing():
+            piece = self._unsent.popleft()
+            if len(piece) > _WRITE_BYTES:
+                self._unsent.appendleft(piece[_WRITE_BYTES:])
+            self._transport.write(piece[:_WRITE_BYTES])
+            room -= len(piece)
+        if room <= 0:
+            self._origin.loop.call_soon(self._upload)
+
+    # What the transport calls.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._unread_bytes += len(data)
+        if self._has_ended or not self._parser:
+            return self.close()  # nobody asked
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            return self.close()
+        if not self._unread:
+            if self.status:
+                self._unread_bytes = 0
+            elif self._unread_bytes > _MAX_HEAD_BYTES:
+                return self.close()
+        elif self._unread_bytes > _READ_AHEAD_BYTES:
+            self._transport.pause_reading()
+        return self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        is_framed = "Content-Length" in self.headers or "Transfer-Encoding" in self.headers
+        if self.status and not (is_framed or exc or self.is_closed):
+            self._has_ended = True
+        self.is_closed, self._parser = True, None  # which refers to this
+        self._unsent.clear()
+        self._wake()
+
+    def pause_writing(self) -> None:
+        self._may_write = False
+
+    def resume_writing(self) -> None:
+        self._may_write = True
+        self._upload()
+
+    # What the parser calls.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:  # else it is a trailer
+            self.headers.add(name.decode("latin-1"), value.decode(errors="surrogateescape"))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser
+        if (status := self._parser.get_status_code()) < 200:
+            self.headers.clear()
+        else:
+            self.status, self._has_ended = status, self._is_head
+            self._is_reusable = self._parser.should_keep_alive() and not self._is_head
+
+    def on_body(self, body: bytes) -> None:
+        self._unread.append(body)
+
+    def on_message_complete(self) -> None:
+        self._has_ended = bool(self.status)
 
 
 class _Origin:
     def __init__(self, url: str) -> None:
-        parsed = URL(url)
-        self.host, self.port = parsed.raw_host or "", parsed.port or 0
-        self.authority = parsed.host_port_subcomponent or ""
-        self.prefix = parsed.raw_path.rstrip("/")
-        self.uses_tls = parsed.scheme == "https"
-        self.idle: list[tuple[ResponseHandler, float]] = []  # with since when, oldest first
+        self.url = URL(url)
+        self.authority = self.url.host_port_subcomponent
+        self.prefix = self.url.raw_path.rstrip("/")
+        self.loop = asyncio.get_running_loop()
+        self.idle: deque[Connection] = deque()  # oldest first
         self.is_gone = False
 
-    def take_idle(self) -> ResponseHandler | None:
+    def close_idle(self, older_than_s: float) -> None:
+        cutoff = time.monotonic() - older_than_s
+        while self.idle and self.idle[0].idle_since <= cutoff:
+            self.idle.popleft().close()
+
+    def take_idle(self) -> Connection | None:
+        self.close_idle(KEEP_ALIVE_S)
         while self.idle:
-            connection, since = self.idle.pop()
-            fresh = time.monotonic() - since < KEEP_ALIVE_S
-            if fresh and connection.is_connected() and not connection.should_close:
+            if not (connection := self.idle.pop()).is_closed:
                 return connection
-            connection.abort()
         return None
 
 
 class Upstream:
-    def __init__(self, tls: ssl.SSLContext, silence_s: float | None) -> None:
-        self.silence_s = silence_s
+    def __init__(self, tls: ssl.SSLContext) -> None:
         self._tls = tls
-        self._loop = asyncio.get_running_loop()
         self._origins: dict[str, _Origin] = {}
 
-    def close_idle(self, older_than_s: float = KEEP_ALIVE_S) -> None:
-        cutoff = time.monotonic() - older_than_s
-        for origin in self._origins.values():
-            for connection, since in origin.idle:
-                if since <= cutoff:
-                    connection.abort()
-            origin.idle = [entry for entry in origin.idle if entry[1] > cutoff]
-
-    def keep(self, urls: Set[str]) -> None:
-        """Forgets all other servers. Their open replies run to their end."""
-        for url in self._origins.keys() - urls:
-            origin = self._origins.pop(url)
-            origin.is_gone = True
-            for connection, _ in origin.idle:
-                connection.abort()
+    def keep(self, urls: Set[str] = frozenset()) -> None:
+        """Closes stale connections and forgets other servers. Open replies run to their end."""
+        for url, origin in list(self._origins.items()):
+            origin.is_gone = url not in urls
+            origin.close_idle(0 if origin.is_gone else KEEP_ALIVE_S)
+            if origin.is_gone:
+                del self._origins[url]
 
     async def send(
-        self, url: str, method: str, path: str, headers: CIMultiDict[str], body: Sequence[bytes]
-    ) -> Reply:
-        """Returns when the reply's head is in. Raises one of NETWORK_ERRORS."""
+        self,
+        url: str,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: Sequence[bytes] = (),
+        *,
+        silence_s: float | None = None,
+        may_reuse: bool = True,
+    ) -> Connection:
+        """Returns when the reply's head is in. Raises OSError, or TimeoutError after silence."""
         origin = self._origins.get(url) or self._origins.setdefault(url, _Origin(url))
-        connection = origin.take_idle()
-        if connection is None:
-            connection = await self._connect(origin)
-        upload = None
+        connection = (may_reuse and origin.take_idle()) or await self._connect(origin)
+        lines = [
+            f"{method} {origin.prefix}{path} HTTP/1.1\r\nHost: {origin.authority}",
+            *map(": ".join, headers.items()),
+            f"Content-Length: {sum(map(len, body))}\r\n\r\n",
+        ]
+        head = "\r\n".join(lines).encode(errors="surrogateescape")
         try:
-            size = len(body[0]) if len(body) == 1 else sum(map(len, body))
-            headers = headers.copy()
-            headers["Host"], headers["Content-Length"] = origin.authority, str(size)
-            connection.set_response_params(
-                skip_payload=method == "HEAD",
-                read_until_eof=True,
-                auto_decompress=False,
-                read_timeout=self.silence_s,
-                read_bufsize=_READ_BUFFER_BYTES,
-            )
-            writer = StreamWriter(connection, self._loop)
-            await writer.write_headers(f"{method} {origin.prefix}{path} HTTP/1.1", headers)
-            if size <= _ONE_WRITE_BYTES:
-                await writer.write(b"".join(body), drain=False)
-            else:  # beside the read, since an engine may refuse a body before it has all of it
-                upload = asyncio.create_task(_upload(writer, body))
-            if self.silence_s:
-                connection.start_timeout()
-            message, content = await connection.read()
-            while message.code < 200:
-                message, content = await connection.read()
-        except BaseException as error:
-            _drop(connection, upload)
-            if isinstance(error, HttpProcessingError | aiohttp.EofStream):
-                raise aiohttp.ServerDisconnectedError from None
+            await connection.send(head, body, silence_s)
+        except BaseException:
+            connection.close()
             raise
-        return Reply(origin, connection, upload, message, content)
+        return connection
 
-    async def post(
+    async def fetch(
         self,
         url: str,
         path: str,
-        headers: CIMultiDict[str],
-        body: Sequence[bytes],
-        limit_bytes: int,
+        headers: Mapping[str, str],
+        body: Sequence[bytes] = (),
+        timeout_s: float | None = None,
     ) -> tuple[int, bytes]:
-        """For a reply that the router reads itself. Raises one of NETWORK_ERRORS."""
-        headers = headers.copy()
-        headers["Content-Type"] = "application/json"
+        """A GET, or a POST of JSON, whose reply the router reads itself. Raises OSError."""
+        headers = CIMultiDict(headers)
         headers.popall("Accept-Encoding", None)
-        reply = await self.send(url, "POST", path, headers, body)
-        try:
-            return reply.status, await read_up_to(reply.content, limit_bytes)
-        finally:
-            reply.release()
+        if body:
+            headers["Content-Type"] = "application/json"
+        async with asyncio.timeout(timeout_s):
+            reply = await self.send(url, "POST" if body else "GET", path, headers, body)
+            try:
+                whole = bytearray()
+                while piece := await reply.read():
+                    whole += piece
+                    if len(whole) > MAX_REPLY_BYTES:
+                        raise ReplyTooLargeError
+                return reply.status, bytes(whole)
+            finally:
+                reply.release()
 
-    async def _connect(self, origin: _Origin) -> ResponseHandler:
+    async def _connect(self, origin: _Origin) -> Connection:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                transport, connection = await self._loop.create_connection(
-                    lambda: ResponseHandler(self._loop),
-                    origin.host,
-                    origin.port,
-                    ssl=self._tls if origin.uses_tls else None,
+                transport, connection = await origin.loop.create_connection(
+                    lambda: Connection(origin),
+                    origin.url.raw_host or "",
+                    origin.url.port or 0,
+                    ssl=self._tls if origin.url.scheme == "https" else None,
                 )
-            _notice_a_dead_host(transport)
-        except ssl.SSLError:
-            raise UnreachableError("TLS failed") from None
-        except socket.gaierror:
-            raise UnreachableError("its name does not resolve") from None
-        except OSError:
-            raise UnreachableError("it accepts no connection") from None
+        except OSError as error:
+            raise _why_not_connected(error) from None
+        if transport.is_closing():
+            raise UpstreamError
+        _notice_a_dead_host(transport.get_extra_info("socket"))
         return connection
 
 
-def _notice_a_dead_host(transport: asyncio.BaseTransport) -> None:
-    tcp = transport.get_extra_info("socket")
-    if tcp is None or transport.is_closing():
-        return
+def _why_not_connected(error: OSError) -> OSError:
+    if isinstance(error, ssl.SSLError):
+        return UnreachableError("TLS failed; check tls.backend_ca_file")
+    try:
+        socket.socket().close()  # a resolver that has no descriptor says that the name is unknown
+    except OSError as own:
+        error = own
+    if error.errno in _SHORTAGES:
+        return ShortageError()
+    if isinstance(error, socket.gaierror):
+        return UnreachableError("its name does not resolve")
+    return UnreachableError("it accepts no connection")
+
+
+def _notice_a_dead_host(tcp: socket.socket) -> None:
     tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if sys.platform == "linux":
         pause_s = max(1, DEAD_HOST_S // 6)
@@ -189,20 +312,7 @@ def _notice_a_dead_host(transport: asyncio.BaseTransport) -> None:
         tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAD_HOST_S * 1000)
 
 
-async def _upload(writer: StreamWriter, body: Sequence[bytes]) -> None:
-    try:
-        unpaused_bytes = 0
-        for piece in body:
-            await writer.write(piece)
-            unpaused_bytes += len(piece)
-            if unpaused_bytes > _ONE_WRITE_BYTES:  # a fast reader would never make `write` wait
-                unpaused_bytes = 0
-                await asyncio.sleep(0)
-    except (OSError, aiohttp.ClientError):
-        return  # the read reports a lost connection
-
-
-def _drop(connection: ResponseHandler, upload: asyncio.Task[None] | None) -> None:
-    if upload:
-        upload.cancel()
-    connection.abort()
+def describe(error: OSError) -> str:
+    if isinstance(error, UnreachableError):
+        return str(error)
+    return "it timed out" if isinstance(error, TimeoutError) else "it broke off the connection"

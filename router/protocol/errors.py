@@ -1,10 +1,9 @@
-"""Errors in the shape of each API: the router's own, and those inside an engine's stream."""
+"""The router's own errors, in the shape of each API."""
 
 import json
-import re
 from typing import Self
 
-from router.protocol.apis import MESSAGES
+from router.protocol.apis import MESSAGES, RESPONSES
 
 # By status: vLLM's name on the OpenAI routes, and Anthropic's on Messages.
 _TYPES = {
@@ -19,34 +18,6 @@ _TYPES = {
     503: ("ServiceUnavailableError", "overloaded_error"),
     504: ("GatewayTimeoutError", "timeout_error"),
 }
-
-# Once a stream has begun its status is 200, and an error comes as an event.
-STREAMED_ERRORS = (b'data: {"error"', b"event: error")
-_CODE = re.compile(rb'"code":\s*([45]\d\d)\b')
-_MESSAGES_FAULT = re.compile(rb'"type":\s*"(api|overloaded)_error"')
-_DEAD_CORE = re.compile(rb'"message":\s*"EngineCore encountered')
-
-
-def streamed_status(events: bytes) -> int:
-    """The status that an error among these events stands for, or 200.
-
-    vLLM 0.32 calls every error in a Messages stream `internal_error`, the client's too. One that
-    does not say whose it is counts as the client's, which is not retried.
-    """
-    lines = b"\n" + events
-    for opening in STREAMED_ERRORS:
-        if (start := lines.rfind(b"\n" + opening)) >= 0:
-            if code := _CODE.search(lines, start):
-                return int(code[1])
-            if fault := _MESSAGES_FAULT.search(lines, start):
-                return 500 if fault[1] == b"api" else 503
-            return 400
-    return 200
-
-
-def tells_of_dead_core(reply: bytes) -> bool:
-    """vLLM's frontend outlives its engine for a moment, and answers 500."""
-    return bool(_DEAD_CORE.search(reply))
 
 
 class ApiError(Exception):
@@ -76,3 +47,16 @@ class ApiError(Exception):
             "code": self.status,
         }
         return json.dumps({"error": openai}).encode()
+
+    def event(self, path: str, sequence_number: int) -> bytes:
+        """For a stream that has begun, whose status is 200 whatever happens."""
+        data = self.body(path)
+        if path.startswith(RESPONSES.path):
+            # The API has these fields at the top, while the `openai` client raises on `error`.
+            own = {"type": "error", "code": "server_error", "message": self.message, "param": None}
+            data = json.dumps(
+                {**own, "sequence_number": sequence_number, **json.loads(data)}
+            ).encode()
+        elif not path.startswith(MESSAGES.path):
+            return b"data: %s\n\n" % data
+        return b"event: error\ndata: %s\n\n" % data

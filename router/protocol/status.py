@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -19,6 +19,7 @@ class ModelCard(msgspec.Struct, frozen=True):
     id: str
     root: str | None = None  # the `--model` string, or an adapter's path
     parent: str | None = None  # set for an adapter
+    max_model_len: int | None = None
 
 
 class EventSource(msgspec.Struct, frozen=True):
@@ -28,7 +29,11 @@ class EventSource(msgspec.Struct, frozen=True):
 
 
 class _ModelList(msgspec.Struct):
-    data: list[dict[str, Any]]
+    data: list[ModelCard]
+
+
+class _Listing(msgspec.Struct):
+    data: list[msgspec.Raw]
 
 
 class _Version(msgspec.Struct):
@@ -41,6 +46,7 @@ class RankMetrics:
     waiting: int = 0
     kv_usage: float = 0.0
     awake: bool = True
+    progress: float = 0.0  # changes with every step
 
 
 @dataclass(slots=True)
@@ -58,10 +64,14 @@ class CacheConfig:
     speculates: bool
 
 
-def parse_models(reply: bytes) -> list[tuple[ModelCard, dict[str, Any]]]:
-    """Each card, and all that the engine said of it. Raises ValueError."""
-    listed = _decode(reply, _ModelList).data
-    return [(msgspec.convert(card, ModelCard), card) for card in listed]
+def parse_models(reply: bytes) -> list[ModelCard]:
+    """Raises ValueError."""
+    return _decode(reply, _ModelList).data
+
+
+def listed_models(reply: bytes) -> list[msgspec.Raw]:
+    """All that the engine said of each. Raises ValueError."""
+    return _decode(reply, _Listing).data
 
 
 def parse_version(reply: bytes) -> str:
@@ -106,7 +116,11 @@ def parse_metrics(page: bytes) -> EngineMetrics:
     for labels, value in _samples(page, b"vllm:num_requests_waiting"):
         rank(labels).waiting = min(int(value), _MAX_REQUESTS)
     for labels, value in _samples(page, b"vllm:kv_cache_usage_perc"):
-        rank(labels).kv_usage = min(1.0, value)
+        rank(labels).kv_usage = rank(labels).progress = min(1.0, value)
+    # Until a long prompt has its first token, only the KV usage shows its steps.
+    for name in (b"vllm:generation_tokens_total", b"vllm:prompt_tokens_total"):
+        for labels, value in _samples(page, name):
+            rank(labels).progress += value
     for labels, value in _samples(page, b"vllm:engine_sleep_state"):
         if labels.get("sleep_state") == "awake":
             rank(labels).awake = bool(value)

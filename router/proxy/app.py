@@ -16,7 +16,7 @@ from router.proxy.exchange import Exchange
 from router.proxy.explain import explain
 from router.proxy.gallery import PIXEL_ROUTE
 from router.proxy.intake import receive
-from router.proxy.models import list_models
+from router.proxy.models import fleet_models
 from router.proxy.owners import RESPONSE_ID
 from router.proxy.parts import Parts
 
@@ -48,7 +48,7 @@ class App:
             _expect(client, "GET")
             parts.callers.admit(client)
             headers = parts.callers.onward_headers(client)
-            return web.json_response(await list_models(parts.fleet, parts.session, headers))
+            return web.json_response(body=await fleet_models(parts.fleet, parts.upstream, headers))
         if parts.gallery and path.startswith(PIXEL_ROUTE):
             _expect(client, "GET")
             return parts.gallery.pixels(path.removeprefix(PIXEL_ROUTE))

@@ -109,7 +109,7 @@ class Callers:
         return headers
 
 
-def end_to_end(received: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+def end_to_end(received: CIMultiDict[str] | CIMultiDictProxy[str]) -> CIMultiDict[str]:
     headers = received.copy()
     for named in headers.getall("Connection", ()):
         for name in named.split(","):

@@ -3,68 +3,82 @@
 import time
 from collections.abc import Awaitable, Callable
 
-import aiohttp
 from aiohttp import web
 
-from router.fleet.client import NETWORK_ERRORS
-from router.fleet.upstream import UnreachableError
+from router.fleet.health import StalledError
+from router.fleet.upstream import ShortageError, UnreachableError, UpstreamError, describe
+from router.protocol import replies
 from router.protocol.apis import RESPONSES
-from router.protocol.errors import STREAMED_ERRORS, ApiError, streamed_status
+from router.protocol.errors import ApiError
 from router.proxy.call import Call
 from router.proxy.faults import BackendFaultError
 from router.proxy.leg import Leg
 from router.proxy.parts import Parts
-from router.proxy.relay import Relay
+from router.proxy.relay import AbortedError, Relay
 from router.proxy.stages import Handover
 
 REQUEST_ID_HEADER = "x-warmroute-request-id"
 
-# Gets the status and first piece of a reply that is an error, and may raise BackendFaultError.
+# Gets the status and start of a reply that is no answer, and may raise BackendFaultError.
 Vet = Callable[[Leg, Handover | None, int, bytes], Awaitable[None]]
 
 
 class Delivery:
-    __slots__ = ("_call", "_handover", "_has_begun", "_leg", "_parts", "served", "status")
-
-    def __init__(self, parts: Parts, call: Call, leg: Leg, handover: Handover | None) -> None:
-        self.status = 0
-        self.served = False
+    def __init__(
+        self,
+        parts: Parts,
+        call: Call,
+        leg: Leg,
+        handover: Handover | None,
+        on_served: Callable[[], None],
+    ) -> None:
         self._parts = parts
         self._call = call
         self._leg = leg
         self._handover = handover
-        self._has_begun = False
+        self._on_served = on_served
+        self._health = leg.place.rank.health
+        self._status: int | None = None
+        self._served = self._has_begun = False
 
-    async def run(self, vet: Vet) -> web.StreamResponse:
+    async def run(self, relay: Relay, vet: Vet, can_move: Callable[[], bool]) -> web.StreamResponse:
         """Closes the leg, come what may."""
         call, leg, handover = self._call, self._leg, self._handover
-        client, url = call.client, leg.place.backend.url
-        upstream = relay = None
-        outcome = "aborted"
+        client, backend = call.client, leg.place.backend
+        may_repeat = not call.request.has_side_effect
+
+        def gives_up(is_long: bool) -> bool:
+            if relay.has_content:
+                return is_long
+            return (may_repeat and can_move()) or (is_long and not backend.healthy)
+
+        upstream, outcome = None, "aborted"
         try:
-            try:
+            async with self._health.guard(leg.booking.forecast, gives_up) as self._waiter:
                 upstream = await self._parts.upstream.send(
-                    url,
+                    backend.url,
                     client.method,
                     client.rel_url.raw_path_qs,
                     call.headers_for(leg.place),
                     await self._tailored() if call.tailor else call.body.pieces,
+                    silence_s=self._parts.settings.limits.backend_silence_s,
+                    may_reuse=may_repeat,  # a kept connection may be closing just now
                 )
-                relay = Relay(upstream)
-                held_events = self._held_events()
-                await relay.begin(held_events)
-            except NETWORK_ERRORS as error:
-                raise self._fault(error) from None
-            if upstream.status >= 400:
-                await vet(leg, handover, upstream.status, relay.first)
-            elif relay.first.startswith(STREAMED_ERRORS) or (
-                held_events and streamed_status(relay.first) != 200
-            ):
-                await vet(leg, handover, streamed_status(relay.first), relay.first)
-            self.status = upstream.status
-            if call.tailor and self.status == 200 and not (handover and handover.grids):
-                call.tailor.note_delivered(url)
-            return await relay.run(client, self._reply_headers(), self._watch)
+                headers = self._reply_headers(upstream.status)
+                status, first = await relay.begin(upstream, headers, may_repeat)
+                if status != 200:
+                    await vet(leg, handover, status, first)
+                self._status = status = status or 200
+                if call.tailor and status == 200 and not (handover and handover.grids):
+                    call.tailor.note_delivered(backend.url)
+                reply = await relay.run(first, self._watch)
+            if status == 200 and call.request.streamed:
+                status = replies.streamed_status(relay.scanner.ending)
+            outcome = "ok" if status < 400 else "client_error" if status < 500 else "backend_error"
+            return reply
+        except (UpstreamError, StalledError, AbortedError, TimeoutError) as error:
+            outcome = "cut" if relay.has_content else "backend_error"
+            raise self._fault(error, relay.has_content) from None
         except (BackendFaultError, ApiError):
             outcome = "backend_error"
             raise
@@ -72,20 +86,10 @@ class Delivery:
             if upstream is not None:
                 upstream.release()
             usage = None
-            if relay and self.status:
+            if self._status:
                 self._parts.stats.requests[call.api.name if call.api else "other", leg.basis] += 1
-                usage = relay.scanner.usage() if call.api and self.status == 200 else None
-                outcome = self._outcome(relay)
-            leg.close(outcome, self.served or usage is not None, usage)
-
-    def _held_events(self) -> int:
-        """vLLM reports a media item that it has lost only after a stream's opening events."""
-        call, prompt = self._call, self._leg.booking.forecast.prompt
-        if not (call.api and call.request.streamed):
-            return 0
-        if not (prompt.layout.media if prompt.exact else call.request.outline().media_at):
-            return 0
-        return 2 if call.api is RESPONSES else 1
+                usage = relay.scanner.usage() if call.api and self._status == 200 else None
+            leg.close(outcome, self._served or usage is not None, usage)
 
     async def _tailored(self) -> list[bytes]:
         assert self._call.tailor
@@ -93,19 +97,32 @@ class Delivery:
         url = self._leg.place.backend.url
         return await self._call.tailor.body(url, handover.changes, handover.grids)
 
-    def _fault(self, error: Exception) -> Exception:
-        backend = self._leg.place.backend
-        if isinstance(error, UnreachableError):
-            backend.note_unreachable()
-            return BackendFaultError(backend, "unreachable", str(error))
-        if isinstance(error, aiohttp.SocketTimeoutError):
-            limit = f"{self._parts.upstream.silence_s:g} s"
+    def _fault(self, error: Exception, has_content: bool) -> Exception:
+        place = self._leg.place
+        if isinstance(error, ShortageError):
+            message = "The router has too many connections. Try again shortly."
+            return ApiError(429, "too_many_connections", message).with_header("Retry-After", 1)
+        if isinstance(error, TimeoutError):
+            limit = f"{self._parts.settings.limits.backend_silence_s:g} s"
             return ApiError(504, "backend_silent", f"The backend sent nothing for {limit}.")
-        return BackendFaultError(backend, "disconnected", "it broke off the connection")
+        if isinstance(error, UnreachableError):
+            place.backend.note_unreachable()
+            return BackendFaultError(place, "unreachable", str(error))
+        if isinstance(error, UpstreamError):
+            reason, problem = "disconnected", describe(error)
+        elif isinstance(error, StalledError):
+            reason, problem = "stalled", "it makes no progress"
+        else:
+            reason, problem = "no_answer", "it gave the request up"
+        if has_content or self._call.request.has_side_effect:
+            return ApiError(502, "backend_failed", f"The backend failed: {problem}.")
+        return BackendFaultError(place, reason, problem, is_counted=True)
 
-    def _reply_headers(self) -> dict[str, str]:
+    def _reply_headers(self, status: int) -> dict[str, str]:
         if not self._parts.settings.reply_headers:
             return {}
+        if status in (401, 403):  # a prediction tells of others' prompts
+            return {REQUEST_ID_HEADER: self._call.story.id}
         leg = self._leg
         predicted = self._handover.predicted_tokens if self._handover else None
         return {
@@ -115,22 +132,25 @@ class Delivery:
             REQUEST_ID_HEADER: self._call.story.id,
         }
 
-    def _watch(self, piece: bytes) -> bool:
-        """Looks for the first token, and returns False once there is no more to look for."""
+    def _watch(self, piece: bytes) -> None:
+        if self._served:
+            self._health.has_progressed |= not piece.startswith(b":")  # a keep-alive comment
+            return
         call, leg = self._call, self._leg
-        if self.status != 200 or piece.startswith(STREAMED_ERRORS):
-            return False
-        streamed = call.request.streamed
-        if streamed and piece.startswith(b":") and piece.count(b"\n") <= 2:  # a keep-alive comment
-            return True
-        if call.api is RESPONSES:
-            if not self._has_begun:
-                self._parts.owners.note(call.request.scope, piece, leg.place.backend.url)
-            self._has_begun = True
-            # Its stream opens before the prompt is computed.
-            if streamed and b"response.output" not in piece and b".delta" not in piece:
-                return True
-        self.served = True
+        if self._status != 200:
+            return
+        if call.api is RESPONSES and not self._has_begun:
+            self._parts.owners.note(call.request.scope, piece, leg.place.backend.url)
+        self._has_begun = True
+        streamed = call.api and call.request.streamed
+        if call.api and streamed and replies.opening_status(call.api, piece) != 200:
+            return
+        self._served = True
+        if call.api:  # the other routes may do without the engine's core
+            self._health.note_served(self._waiter)
+            if leg.place.backend.identity.needs_key:
+                leg.place.backend.authorization = call.headers.get("Authorization")
+        self._on_served()
         if streamed:
             now = time.monotonic()
             stats = self._parts.stats.backends[leg.place.backend.url]
@@ -139,12 +159,3 @@ class Delivery:
             self._parts.binder.look_again()
         leg.note_computed()
         leg.let_go_of_body()
-        return False
-
-    def _outcome(self, relay: Relay) -> str:
-        if relay.outcome != "whole":
-            return relay.outcome
-        status = self.status
-        if status == 200 and self._call.request.streamed:
-            status = streamed_status(relay.scanner.ending)
-        return "ok" if status < 400 else "client_error" if status < 500 else "backend_error"

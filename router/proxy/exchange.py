@@ -1,14 +1,17 @@
 """The way of a request: find its layout, choose, deliver, and choose again if the backend fails."""
 
+import functools
 import time
 from collections.abc import Hashable
 
 from aiohttp import web
 
 from router.fleet.backend import Backend
+from router.fleet.health import Health
 from router.fleet.identity import Group
 from router.policy.target import Target
-from router.protocol.errors import ApiError, tells_of_dead_core
+from router.protocol import replies
+from router.protocol.errors import ApiError
 from router.protocol.layout import Prompt
 from router.proxy import candidates
 from router.proxy.call import Call
@@ -16,13 +19,14 @@ from router.proxy.delivery import Delivery
 from router.proxy.faults import BackendFaultError, Faults
 from router.proxy.leg import Leg
 from router.proxy.parts import Parts
-from router.proxy.roster import Lineup
+from router.proxy.relay import Relay
+from router.proxy.roster import Lineup, Place
 from router.proxy.stages import Handover, Stages
 from router.render.planner import Finding
 
 # What a body without a layout weighs: most large ones are audio or images, not tokens.
 _BYTES_PER_TOKEN, _MAX_GUESSED_TOKENS = 4, 8192
-_OVERLOADED_OR_GONE = (502, 503, 504)
+_ENGINES_FAULTS = (replies.NO_ANSWER, 500, 502, 503, 504)
 # How vLLM fails once when its frontend takes an item for sent that its core never got.
 # The second is what 0.32 makes of that in a Messages stream.
 _CACHE_DRIFT = (b"Internal server error", b"validation errors for ChatCompletionStreamResponse")
@@ -32,18 +36,24 @@ Prompts = dict[Hashable, Prompt]
 
 
 class Exchange:
-    __slots__ = ("_call", "_faults", "_findings", "_owner", "_parts")
-
     def __init__(self, parts: Parts, call: Call, owner: Backend | None = None) -> None:
         """Only the `owner`, if there is one, can answer."""
         self._parts = parts
         self._call = call
         self._owner = owner
         self._faults = Faults()
+        self._stage_failures: list[tuple[Health, float]] = []
         self._findings: dict[Group, Finding] = {}
 
     async def run(self) -> web.StreamResponse:
         """Raises ApiError."""
+        relay = Relay(self._call.client, self._call.api)
+        try:
+            return await self._run(relay)
+        except ApiError as error:
+            return await relay.fail(error)
+
+    async def _run(self, relay: Relay) -> web.StreamResponse:
         parts, call, faults = self._parts, self._call, self._faults
         model = call.request.model
         lineup = parts.roster.lineup(model)
@@ -60,21 +70,48 @@ class Exchange:
                 lineup = await self.find_lineup()
             prompts = self._prompts(lineup)
             is_staged = lineup.has_roles and call.tailor and self._may_stage()
-            stages = Stages(parts, call, lineup, prompts) if is_staged else None
+            stages = (
+                Stages(parts, call, lineup, prompts, self._stage_failures) if is_staged else None
+            )
             leg = await self._book(self.first_choices(lineup, prompts), prompts, lineup)
             if leg is None:
                 continue
             try:
                 if stages:
                     leg = await self._run_stages(stages, leg, lineup, prompts)
-                delivery = Delivery(parts, call, leg, stages.handover if stages else None)
-                reply = await delivery.run(self._vet)
+                handover = stages.handover if stages else None
+                on_served = functools.partial(self._note_served, leg.place, handover)
+                can_move = functools.partial(self._can_move, leg.place)
+                return await Delivery(parts, call, leg, handover, on_served).run(
+                    relay, self._vet, can_move
+                )
             except BackendFaultError as fault:
                 faults.note(fault)
-                continue
-            if faults and delivery.served:
-                faults.blame(leg.place.backend)
-            return reply
+
+    def _note_served(self, place: Place, handover: Handover | None) -> None:
+        call, notices = self._call, place.backend.notices
+        self._faults.blame(place.backend)
+        for health, failed_at in self._stage_failures:
+            health.blame(failed_at)
+        if call.job and call.job.has_new_urls:
+            self._parts.planner.note_fetched(call.job)
+        if notices.open and handover and handover.grids:
+            notices.clear("role")
+        if notices.open and "mm_processor_kwargs" in call.request.fields:
+            notices.clear("trust")
+
+    def _can_move(self, stalled: Place) -> bool:
+        others = self._others(BackendFaultError(stalled, "stalled", "", is_counted=True))
+        return any(place.rank.is_up for place in others)
+
+    def _others(self, fault: BackendFaultError) -> list[Place]:
+        """Where the request could go after this fault."""
+        lineup = self._parts.roster.lineup(self._call.request.model)
+        try:
+            targets = self._usable(lineup, self._prompts(lineup), Faults([*self._faults, fault]))
+        except ApiError:
+            return []
+        return [lineup.places[target] for target in targets]
 
     async def find_lineup(self) -> Lineup:
         """Raises ApiError if no backend can answer."""
@@ -118,12 +155,19 @@ class Exchange:
         if lineup.settings.prefix_lm and targets and self._call.api and request.outline().media_at:
             largest = self._parts.roster.largest_budget(request.model)
             targets = candidates.fitting(targets, lineup, prompts, largest)
-        return faults.allowed(targets, lineup) if faults else targets
+        if faults:
+            targets = faults.allowed(targets, lineup)
+        # A backend that fails some requests is better than none.
+        return [one for one in targets if not lineup.places[one].rank.health.is_ejected] or targets
 
-    async def _book(self, targets: list[Target], prompts: Prompts, lineup: Lineup) -> Leg | None:
+    async def _book(
+        self, targets: list[Target], prompts: Prompts, lineup: Lineup, is_prefilled: bool = False
+    ) -> Leg | None:
         """None if they all went away while the request was held."""
         parts, call = self._parts, self._call
-        booking = await parts.binder.bind(call.demand(targets, prompts), time.monotonic())
+        demand = call.demand(targets, prompts)
+        demand.is_prefilled = is_prefilled
+        booking = await parts.binder.bind(demand, time.monotonic())
         if booking is None:
             return None
         place = lineup.places[booking.target]
@@ -133,8 +177,14 @@ class Exchange:
         return leg
 
     def _may_stage(self) -> bool:
-        """After a failure the request takes the plainest way that is left."""
-        return not self._owner and all(fault.reason == "media_cache" for fault in self._faults)
+        """After a failure the request takes the plainest way that is left.
+
+        Each stage would fetch its media URLs, and run its side effects, once more.
+        """
+        call = self._call
+        if self._owner or call.request.has_side_effect or (call.job and call.job.has_new_urls):
+            return False
+        return all(fault.reason == "media_cache" for fault in self._faults)
 
     def _may_hand_over(self) -> bool:
         request = self._call.request
@@ -157,20 +207,21 @@ class Exchange:
                 if place.role == "decode" and "prefill" in lineup.by_role:
                     self._parts.stats.stages["prefill", "skipped"] += 1
                 return first
-            handed_on, usage = await stages.prefill(place)
+            outcome, usage = await stages.prefill(first.booking, place)
         except BaseException:
             first.close("aborted")
             raise
-        first.may_repair = False
+        first.may_repair, handed_on = False, outcome == "ok"
         if handed_on:
             first.note_computed()
-        first.close("ok" if handed_on else "backend_error", handed_on, usage)
+        first.close(outcome, handed_on, usage)
         # By load alone: the decoder computes nothing of the prompt.
-        by_load: Prompts = {place.group: Prompt.unknown(1)}
+        size = usage.prompt_tokens if usage else prompts[place.group].total_tokens
+        by_load: Prompts = {place.group: Prompt.unknown(size)}
         decoders = [target for target in decoders if target.available]
-        last = await self._book(decoders, by_load, lineup) if handed_on and decoders else None
+        last = await self._book(decoders, by_load, lineup, True) if handed_on and decoders else None
         if last is None:
-            raise BackendFaultError(place.backend, "stage", "a stage failed")
+            raise BackendFaultError(place, "stage", "a stage failed")
         last.is_checked = False
         stages.handover.predicted_tokens = first.booking.forecast.hit.tokens
         last.basis = first.basis
@@ -180,14 +231,14 @@ class Exchange:
 
     async def _vet(self, leg: Leg, handover: Handover | None, status: int, reply: bytes) -> None:
         """Lets the engine's own error through, unless another try may do better."""
-        call, backend = self._call, leg.place.backend
+        call, place, backend = self._call, leg.place, leg.place.backend
         request = call.request
         if call.tailor and call.tailor.note_refusal(backend.url, reply):
-            raise BackendFaultError(backend, "media_cache", "it had lost an image")
+            raise BackendFaultError(place, "media_cache", "it had lost an image")
         if handover and (handover.changes or handover.grids):
             if b"--enable-mm-embeds" in reply:
                 backend.notices.warn("role", "is no ec_consumer: see --ec-transfer-config.")
-            raise BackendFaultError(backend, "stage", "a stage failed")
+            raise BackendFaultError(place, "stage", "a stage failed")
         if b"trust-request-mm-kwargs" in reply and self._has_processor_defaults():
             backend.notices.warn(
                 "trust",
@@ -197,21 +248,32 @@ class Exchange:
         if (
             any(sign in reply for sign in _CACHE_DRIFT)
             and request.outline().media_at
+            and not request.has_side_effect
             and not self._faults.has("media_cache", _DRIFTED)
         ):
-            raise BackendFaultError(backend, "media_cache", _DRIFTED)
+            raise BackendFaultError(place, "media_cache", _DRIFTED)
         if status == 404 and request.model and backend.identity.cards and not self._owner:
-            await self._parts.fleet.refresh()
+            await backend.refresh()
             if request.model not in backend.identity.cards:
-                raise BackendFaultError(backend, "model_gone", "it no longer serves the model")
-        # vLLM also answers 500 when the server of a client's media URL fails.
-        if status in _OVERLOADED_OR_GONE or (
-            status == 500 and (not request.outline().has_remote_media or tells_of_dead_core(reply))
+                raise BackendFaultError(place, "model_gone", "it no longer serves the model")
+        self._judge_failure(place, status, reply)
+
+    def _judge_failure(self, place: Place, status: int, reply: bytes) -> None:
+        request, is_turned_away = self._call.request, replies.is_turned_away(status, reply)
+        is_empty = status == replies.NO_ANSWER and is_turned_away
+        if status not in _ENGINES_FAULTS or (
+            replies.is_fetch_failure(status, reply) and request.outline().has_remote_media
         ):
-            fault = BackendFaultError(backend, "status", f"it answered {status}")
-            lineup = self._parts.roster.lineup(request.model)
-            if self._usable(lineup, self._prompts(lineup), Faults([*self._faults, fault])):
-                raise fault
+            return
+        fault = BackendFaultError(place, "status", f"it answered {status}", not is_turned_away)
+        if status == replies.NO_ANSWER:
+            fault.reason, fault.problem = "no_answer", "it gave the request up"
+        may_repeat = not request.has_side_effect or (is_turned_away and not is_empty)
+        if may_repeat and self._others(fault):
+            raise fault
+        place.rank.health.note_fault()
+        if is_empty:
+            raise Faults([fault]).as_error()
 
     def _has_processor_defaults(self) -> bool:
         return bool(

@@ -5,22 +5,25 @@ import time
 from router.fleet.backend import Backend
 from router.policy.target import Target
 from router.protocol.errors import ApiError
-from router.proxy.roster import Lineup
+from router.proxy.roster import Lineup, Place
 
 # A request may itself be what kills an engine, so only this many get to fail on it.
 MAX_FAILURES = 3
 # The request has to be sent in another form, and the backend is not to blame.
 _MENDABLE = ("media_cache", "stage")
+_BLAMED = ("status", "disconnected", "no_answer")
 
 
 class BackendFaultError(Exception):
-    """Raised before the client has been sent anything. `reason` is one of RETRY_REASONS."""
+    """Raised before the client has been sent content. `reason` is one of RETRY_REASONS."""
 
-    def __init__(self, backend: Backend, reason: str, problem: str) -> None:
+    def __init__(self, place: Place, reason: str, problem: str, is_counted: bool = False) -> None:
+        """It counts toward MAX_FAILURES if the engine may have run the request."""
         super().__init__(reason, problem)
-        self.backend = backend
+        self.place = place
         self.reason = reason
         self.problem = problem
+        self.is_counted = is_counted
         self.at = time.monotonic()
 
 
@@ -29,22 +32,24 @@ class Faults(list[BackendFaultError]):
         """Without its frames: they refer to this list, and would stay until a full collection."""
         fault.__context__ = None
         self.append(fault.with_traceback(None))
+        if fault.reason in _BLAMED:
+            fault.place.rank.health.note_fault()
 
     def allowed(self, targets: list[Target], lineup: Lineup) -> list[Target]:
+        if sum(fault.is_counted for fault in self) >= MAX_FAILURES:
+            return []
         failures: dict[Backend, list[str]] = {}
         for fault in self:
             if fault.reason not in _MENDABLE:
-                failures.setdefault(fault.backend, []).append(fault.reason)
-        reached = sum(
-            reason != "unreachable" for reasons in failures.values() for reason in reasons
-        )
-        if reached >= MAX_FAILURES:
-            return []
+                failures.setdefault(fault.place.backend, []).append(fault.reason)
         past = {target: failures.get(lineup.places[target].backend) for target in targets}
-        # One that broke off may only have closed an idle connection, so it is the last resort.
-        return [target for target in targets if not past[target]] or [
-            target for target in targets if past[target] == ["disconnected"]
-        ]
+        untried = [target for target in targets if not past[target]]
+        return (
+            [one for one in untried if not (failures and lineup.places[one].rank.health.is_suspect)]
+            or untried
+            # One that broke off may only have closed an idle connection, so it is the last resort.
+            or [target for target in targets if past[target] == ["disconnected"]]
+        )
 
     def has(self, reason: str, problem: str | None = None) -> bool:
         return any(one.reason == reason and problem in (None, one.problem) for one in self)
@@ -58,5 +63,5 @@ class Faults(list[BackendFaultError]):
     def blame(self, succeeded: Backend) -> None:
         """Only another's success shows that a failure was not the request's own doing."""
         for fault in self:
-            if fault.backend is not succeeded and fault.reason in ("status", "disconnected"):
-                fault.backend.note_failure(fault.at)
+            if fault.place.backend is not succeeded and fault.reason in _BLAMED:
+                fault.place.rank.health.blame(fault.at)

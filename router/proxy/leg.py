@@ -122,10 +122,8 @@ class Leg:
             parts.binder.look_again()
         stats.outcomes[outcome] += 1
         self._call.story.decisions.append(decision)
-        if outcome == "ok":
-            backend.note_success()
-            if flight:
-                flight.note_served()
+        if outcome == "ok" and flight:
+            flight.note_served()
         if self._follow_up and served:
             self._follow_up.on_served()
 

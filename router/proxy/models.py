@@ -2,46 +2,42 @@
 
 import asyncio
 from collections.abc import Mapping
-from typing import Any
 
-import aiohttp
+import msgspec
 
 from router.fleet.backend import PROBE_TIMEOUT_S, Backend
-from router.fleet.client import NETWORK_ERRORS, fetch
 from router.fleet.fleet import Fleet
-from router.fleet.identity import parsed
+from router.fleet.identity import Identity, list_models
+from router.fleet.upstream import Upstream
 from router.protocol.errors import ApiError
-from router.protocol.status import parse_models
+from router.protocol.status import listed_models, parse_models
 
 
-async def list_models(
-    fleet: Fleet, session: aiohttp.ClientSession, headers: Mapping[str, str]
-) -> dict[str, Any]:
+async def fleet_models(fleet: Fleet, upstream: Upstream, headers: Mapping[str, str]) -> bytes:
     """Raises ApiError."""
     credentials = {name: headers[name] for name in ("Authorization",) if name in headers}
 
-    async def listing(backend: Backend) -> list[dict[str, Any]] | None:
-        if not backend.identity.needs_key:
-            return backend.identity.listing
+    async def ask(backend: Backend) -> Identity:
         try:
-            status, reply = await fetch(
-                session, f"{backend.url}/v1/models", credentials, PROBE_TIMEOUT_S
+            return await list_models(
+                lambda path: upstream.fetch(backend.url, path, credentials, (), PROBE_TIMEOUT_S),
+                None,
             )
-        except NETWORK_ERRORS:
-            return []
-        if status in (401, 403):
-            return None
-        return [listed for _, listed in parsed(parse_models, status, reply) or ()]
+        except OSError:
+            return Identity()
 
     await fleet.refresh()
     usable = [backend for backend in fleet.backends.values() if backend.usable]
-    listings = await asyncio.gather(*map(listing, usable))
-    if not listings:
+    if not usable:
         raise ApiError(503, "no_backend", "No backend is available.")
-    if all(cards is None for cards in listings):
+    identities = [one.identity for one in usable if not one.identity.needs_key]
+    identities += await asyncio.gather(*(ask(one) for one in usable if one.identity.needs_key))
+    if all(identity.needs_key for identity in identities):
         raise ApiError(401, "unauthorized", "The backends do not accept this API key.")
-    union: dict[str, dict[str, Any]] = {}
-    for cards in listings:
-        for card in cards or ():
-            union.setdefault(card["id"], card)
-    return {"object": "list", "data": list(union.values())}
+    union: dict[str, msgspec.Raw] = {}
+    for identity in identities:
+        if not identity.cards.keys() <= union.keys():
+            cards = parse_models(identity.listing)
+            for card, listed in zip(cards, listed_models(identity.listing), strict=True):
+                union.setdefault(card.id, listed)
+    return msgspec.json.encode({"object": "list", "data": list(union.values())})

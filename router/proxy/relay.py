@@ -1,80 +1,149 @@
-"""Passes an engine's reply to the client unchanged, each piece as it comes."""
+"""Passes an engine's reply to the client unchanged, each event as it comes.
+
+Until the client has been sent content, another backend can take a failed one's place. So a stream's
+opening events wait for its first token, and a JSON reply waits until it is whole.
+"""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+import re
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
+from multidict import CIMultiDict
 
-from router.fleet.client import NETWORK_ERRORS
-from router.fleet.upstream import Reply
+from router.fleet.upstream import Connection
+from router.protocol import replies
+from router.protocol.apis import Api
+from router.protocol.errors import ApiError
 from router.protocol.usage import UsageScanner
 from router.proxy.callers import end_to_end
 from router.proxy.listener import break_off, start_reply
 
-# Until the client has been sent something, a failed backend can be replaced unseen. So the
-# reply's headers wait for its first piece, but not so long that a client would miss them.
-HOLD_HEADERS_S = 1.0
-_MAX_HELD_BYTES = 1 << 20
+# The headers wait too, so that they name the backend that answers. Then they go, before a proxy
+# in front gives up on them, and the stream can still move.
+HOLD_HEADERS_S = 15.0
+_MAX_HELD_BYTES = 8 << 20
+_SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,9})')
+
+
+class AbortedError(Exception):
+    """The engine gave up a stream that had begun."""
 
 
 class Relay:
-    __slots__ = ("_content", "_upstream", "first", "outcome", "scanner")
+    """One client's reply, over all the backends that are tried for it."""
 
-    def __init__(self, upstream: Reply) -> None:
+    def __init__(self, client: web.BaseRequest, api: Api | None) -> None:
+        self.has_content = False
         self.scanner = UsageScanner()
-        self.outcome = "aborted"  # until it is "whole" or "cut"
-        self._upstream = upstream
-        self._content = upstream.content
-        self.first = b""
+        self._client = client
+        self._api = api
+        self._reply: web.StreamResponse | None = None
+        self._write: Callable[[bytes], Awaitable[None]]
 
-    async def begin(self, held_events: int = 0) -> None:
-        """Raises one of NETWORK_ERRORS, with nothing sent to the client yet.
+    async def begin(
+        self, upstream: Connection, added: dict[str, str], may_hold: bool
+    ) -> tuple[int, bytes]:
+        """The status that the reply stands for, and its start. Raises UpstreamError."""
+        self._upstream, self._added, self._partial = upstream, added, bytearray()
+        headers, api = upstream.headers, self._api
+        is_plain = upstream.status == 200 and "Content-Encoding" not in headers
+        kind = headers.get("Content-Type", "") if is_plain else ""
+        self._is_stream = kind.startswith("text/event-stream")
+        if api and self._is_stream and may_hold:
+            return await self._hold_opening(api)
+        first = await self._read()
+        if api and kind.startswith("application/json"):
+            while not upstream.is_read and len(first) < _MAX_HELD_BYTES:
+                first += await upstream.read()
+            return replies.whole_status(api, first), first
+        return replies.NO_ANSWER if api and is_plain and not first else upstream.status, first
 
-        A stream's first `held_events` wait for the one after them, which may be an error.
-        """
-        self.first = self._content.read_nowait()
-        if self._is_unsettled(held_events):
-            hold = asyncio.timeout(HOLD_HEADERS_S)
+    async def _hold_opening(self, api: Api) -> tuple[int, bytes]:
+        held = b""
+        while len(held) < _MAX_HELD_BYTES:
+            events = None
+            hold = asyncio.timeout(None if self._reply else HOLD_HEADERS_S)
             try:
                 async with hold:
-                    while self._is_unsettled(held_events):
-                        self.first += await self._content.readany()
+                    events = await self._read()
             except TimeoutError:
                 if not hold.expired():
                     raise
+            if events == b"":
+                return replies.NO_ANSWER, held
+            if events and (status := replies.opening_status(api, events)) is not None:
+                return status, held + events
+            comments = replies.keep_alives(events or b"")
+            if comments or events is None:
+                await self._send(comments)
+            held += events if events and events != comments else b""
+        return 200, held
 
-    def _is_unsettled(self, held_events: int) -> bool:
-        first = self.first
-        if first and (not held_events or len(first) > _MAX_HELD_BYTES):
-            return False
-        return first.count(b"\n\n") <= held_events and not self._content.at_eof()
-
-    async def run(
-        self, client: web.BaseRequest, added: dict[str, str], watch: Callable[[bytes], bool]
-    ) -> web.StreamResponse:
-        """`watch` sees each piece, once it has been sent on, until it returns False."""
-        upstream, content, piece = self._upstream, self._content, self.first
-        headers = end_to_end(upstream.headers)
-        headers.update(added)
-        if content.at_eof():
-            self.scanner.feed(piece)
+    async def run(self, piece: bytes, watch: Callable[[bytes], None]) -> web.StreamResponse:
+        """`watch` sees each piece that is sent. Raises UpstreamError or AbortedError."""
+        upstream, feed = self._upstream, self.scanner.feed
+        api = self._api if self._is_stream else None
+        if self._reply and not self._is_stream:
+            said = piece[:1000].decode(errors="replace")
+            raise ApiError(max(upstream.status, 400), "backend_failed", f"The backend said: {said}")
+        is_whole = upstream.is_read and not self._partial and not self._reply
+        if is_whole and not (api and replies.aborted_at(api, piece) is not None):
+            feed(piece)
             watch(piece)
-            self.outcome = "whole"
-            return web.Response(body=piece, status=upstream.status, headers=headers)
-        reply = web.StreamResponse(status=upstream.status, headers=headers)
-        write = await start_reply(client, reply)
-        feed, read, watching = self.scanner.feed, content.readany, True
-        while True:
-            if piece:
-                feed(piece)
-                await write(piece)  # waits for a slow client, which in turn stops our reading
-                watching = watching and watch(piece)
-            try:
-                piece = await read()
-            except NETWORK_ERRORS:
-                self.outcome = "cut"
-                break_off(client)
-                return reply
-            if not piece:
-                self.outcome = "whole"
-                return reply
+            return web.Response(body=piece, status=upstream.status, headers=self._headers())
+        await self._send(b"")
+        self.has_content, write = True, self._write
+        while piece:
+            if api and (end := replies.aborted_at(api, piece)) is not None:
+                await write(piece[:end])
+                raise AbortedError
+            feed(piece)
+            await write(piece)  # waits for a slow client, which in turn stops our reading
+            watch(piece)
+            piece = await self._read()
+        assert self._reply
+        return self._reply
+
+    async def fail(self, error: ApiError) -> web.StreamResponse:
+        """Ends a reply that has begun. Else it raises the error."""
+        if self._reply is None:
+            raise error
+        if self._reply.content_type != "text/event-stream" or (
+            self.has_content and not self.scanner.ending.endswith((b"\n\n", b"\n\r\n"))
+        ):
+            break_off(self._client)
+            return self._reply
+        numbers = _SEQUENCE_NUMBER.findall(self.scanner.ending)
+        with contextlib.suppress(ConnectionError):
+            await self._write(error.event(self._client.path, int((numbers or [-1])[-1]) + 1))
+        return self._reply
+
+    def _headers(self) -> CIMultiDict[str]:
+        headers = end_to_end(self._upstream.headers)
+        headers.update(self._added)
+        return headers
+
+    async def _send(self, piece: bytes) -> None:
+        if self._reply is None:
+            self._reply = web.StreamResponse(status=self._upstream.status, headers=self._headers())
+            if self._is_stream:
+                self._reply.content_length = None  # an error event may be added
+            self._write = await start_reply(self._client, self._reply)
+        if piece:
+            await self._write(piece)
+
+    async def _read(self) -> bytes:
+        """Of a stream only whole events, so that an error event can follow any piece."""
+        partial = self._partial
+        while piece := await self._upstream.read():
+            if not self._is_stream or (not partial and piece.endswith(b"\n\n")):
+                return piece
+            partial += piece
+            end = replies.whole_events(partial, max(0, len(partial) - len(piece) - 2))
+            if end or len(partial) > _MAX_HELD_BYTES:
+                self._partial = partial[end:] if end else bytearray()
+                return bytes(partial[: end or None])
+        self._partial = bytearray()
+        return bytes(partial)

@@ -49,7 +49,7 @@ class Roster:
         self._settings = settings
         self._encoder_events = EncoderEvents(fleet)
         self._changing = asyncio.Lock()
-        self._seen: Route | None = None
+        self._seen = -1
         self._lineups: dict[str | None, Lineup] = {}
         self._models: dict[str, ModelSettings] = {}
         self._edits: Edits | None = None
@@ -70,12 +70,12 @@ class Roster:
     @property
     def edits(self) -> Edits | None:
         """None if bodies pass as they are."""
-        if self._seen is not self._fleet.any_model:
+        if self._seen != self._fleet.changes:
             self._catch_up()
         return self._edits
 
     def lineup(self, model: str | None) -> Lineup:
-        if self._seen is not self._fleet.any_model:
+        if self._seen != self._fleet.changes:
             self._catch_up()
         lineup = self._lineups.get(model)
         if lineup is None:
@@ -96,8 +96,7 @@ class Roster:
         return max(budgets, default=0)
 
     def _catch_up(self) -> None:
-        """The fleet makes new routes whenever anything changes."""
-        self._seen, self._lineups = self._fleet.any_model, {}
+        self._seen, self._lineups = self._fleet.changes, {}
         configured = self._settings.models
         self._models = dict(configured)
         for backend in self._fleet.backends.values():

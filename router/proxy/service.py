@@ -145,16 +145,16 @@ async def _start_parts(
     binder = Binder(dispatcher, stats)
     trust = client_tls(settings.tls)
     session = await stack.enter_async_context(open_session(trust))
-    upstream = Upstream(trust, limits.backend_silence_s)
-    stack.callback(upstream.close_idle, 0)
+    upstream = Upstream(trust)
+    stack.callback(upstream.keep)
     gallery = None
     if settings.frontend_decoding:
         store = MediaStore(settings.allow_media_hosts, limits.media_store_bytes)
         stack.push_async_callback(store.close)
         gallery = Gallery(store, settings.media_url, stats.images_sent)
-    fleet = Fleet(session, credentials, index, binder.report, intervals)
+    fleet = Fleet(upstream, credentials, index, binder.report, intervals)
     roster = Roster(fleet, settings)
-    pool = RenderPool(session, upstream, settings.render, credentials, intervals)
+    pool = RenderPool(upstream, settings.render, credentials, intervals)
     planner = Planner(
         settings.render,
         pool,
@@ -205,7 +205,6 @@ async def _tidy(parts: Parts, membership: Membership) -> None:
     while True:
         await asyncio.sleep(1.0)
         now = time.monotonic()
-        parts.upstream.close_idle()
         membership.forget_the_departed()
         parts.index.expire(now)
         for _, rank in parts.fleet.ranks():

@@ -8,10 +8,11 @@ from typing import Any
 
 import msgspec
 
-from router.fleet.client import NETWORK_ERRORS
-from router.fleet.upstream import UnreachableError
+from router.fleet.health import Health, StalledError
+from router.fleet.upstream import ShortageError, UnreachableError
 from router.policy.booking import Booking
 from router.policy.demand import Demand
+from router.protocol import replies
 from router.protocol.apis import CHAT, RESPONSES
 from router.protocol.errors import ApiError
 from router.protocol.layout import TOKEN_BYTES, Layout, MediaItem, Prompt
@@ -20,7 +21,6 @@ from router.proxy.call import Call
 from router.proxy.parts import Parts
 from router.proxy.roster import Lineup, Place
 
-MAX_STAGE_REPLY_BYTES = 16 << 20
 # Encoding is an optimisation, so a stuck encoder must not hold a request for long.
 ENCODE_TIMEOUT_S = 60.0
 ITEMS_AT_ONCE = 16
@@ -47,11 +47,17 @@ class _StageReply(msgspec.Struct):
 
 class Stages:
     def __init__(
-        self, parts: Parts, call: Call, lineup: Lineup, prompts: Mapping[Hashable, Prompt]
+        self,
+        parts: Parts,
+        call: Call,
+        lineup: Lineup,
+        prompts: Mapping[Hashable, Prompt],
+        failures: list[tuple[Health, float]],
     ) -> None:
         """Make it before the booking, which counts the request's items as held."""
         assert call.tailor
         self.handover = Handover()
+        self.failures = failures
         self._parts = parts
         self._call = call
         self._tailor = call.tailor
@@ -122,7 +128,7 @@ class Stages:
         encoders = [
             target
             for target in self._lineup.by_role["encode"]
-            if target.available and places[target].group == downstream.group
+            if places[target].rank.is_up and places[target].group == downstream.group
         ]
         if not encoders:
             return None
@@ -142,20 +148,27 @@ class Stages:
         try:
             async with asyncio.timeout(ENCODE_TIMEOUT_S):
                 url = place.backend.url
-                reply, _ = await self._ask(
-                    place, CHAT.path, lambda: tailor.item_body(url, position, model), [position]
+                _, reply, _ = await self._ask(
+                    booking,
+                    place,
+                    CHAT.path,
+                    lambda: tailor.item_body(url, position, model),
+                    [position],
                 )
         except TimeoutError:
-            place.backend.note_failure()
+            place.rank.health.note_fault()
+            place.rank.health.blame(time.monotonic())
         finally:
             booking.close(reply is not None, None, time.monotonic())
         if reply is None:
             return None
         tailor.note_delivered(place.backend.url, [position])
+        place.backend.notices.warn_while(
+            not reply.ec_transfer_params,
+            "role",
+            "has the role encode, but is no ec_producer: see --ec-transfer-config.",
+        )
         if not reply.ec_transfer_params:
-            place.backend.notices.warn(
-                "role", "has the role encode, but is no ec_producer: see --ec-transfer-config."
-            )
             return None
         named, entry = next(iter(reply.ec_transfer_params.items()))
         if named == known_as and said.get("metadata") and not entry.get("metadata"):
@@ -165,8 +178,8 @@ class Stages:
         parts.encoded.put(key, (named, entry))
         return named, entry
 
-    async def prefill(self, place: Place) -> tuple[bool, Usage | None]:
-        """Whether the prompt's cache now waits at `place` for a decoder, and the reply's usage."""
+    async def prefill(self, booking: Booking, place: Place) -> tuple[str, Usage | None]:
+        """The outcome, "ok" if the prompt's cache now waits for a decoder, and the usage."""
         call, tailor, handover = self._call, self._tailor, self.handover
         limits = ["max_output_tokens" if call.api is RESPONSES else "max_tokens"]
         limits += tailor.draft.fields.keys() & {"max_completion_tokens"}
@@ -179,49 +192,64 @@ class Stages:
             "kv_transfer_params": {"do_remote_decode": True},
         }
         url = place.backend.url
-        reply, usage = await self._ask(
-            place, call.request.path, lambda: tailor.body(url, changes, handover.grids)
+        status, reply, usage = await self._ask(
+            booking, place, call.request.path, lambda: tailor.body(url, changes, handover.grids)
         )
         if reply and not handover.grids:
             tailor.note_delivered(url)
-        if reply and not reply.kv_transfer_params:
-            place.backend.notices.warn(
-                "role", "has the role prefill, but hands no cache on: see --kv-transfer-config."
+        if reply:
+            place.backend.notices.warn_while(
+                not reply.kv_transfer_params,
+                "role",
+                "has the role prefill, but hands no cache on: see --kv-transfer-config.",
             )
         handed_on = bool(reply and reply.kv_transfer_params)
         if reply and handed_on:
             handover.changes = {"kv_transfer_params": reply.kv_transfer_params}
+        if 400 <= status < 500:  # the engine that gets the whole job will tell the client
+            self._parts.stats.stages["prefill", "skipped"] += 1
+            return "client_error", None
         self._parts.stats.stages["prefill", "done" if handed_on else "failed"] += 1
-        return handed_on, usage
+        return "ok" if handed_on else "backend_error", usage
 
     async def _ask(
         self,
+        booking: Booking,
         place: Place,
         path: str,
         make_body: Callable[[], Awaitable[list[bytes]]],
         positions: Collection[int] | None = None,
-    ) -> tuple[_StageReply | None, Usage | None]:
-        backend, headers = place.backend, self._call.headers_for(place)
+    ) -> tuple[int, _StageReply | None, Usage | None]:
+        backend, health, headers = place.backend, place.rank.health, self._call.headers_for(place)
+        silence_s = self._parts.settings.limits.backend_silence_s
+        status, body = replies.NO_ANSWER, b""
         try:
-            status, body = await self._parts.upstream.post(
-                backend.url, path, headers, await make_body(), MAX_STAGE_REPLY_BYTES
-            )
+            async with health.guard(booking.forecast, lambda _: True) as waiter:
+                status, body = await self._parts.upstream.fetch(
+                    backend.url, path, headers, await make_body(), silence_s
+                )
         except UnreachableError:
             backend.note_unreachable()
-            return None, None
-        except NETWORK_ERRORS:
-            return None, None
+        except ShortageError:
+            return status, None, None
+        except (OSError, StalledError):
+            pass
+        if status == 200:
+            status = replies.whole_status(self._call.api or CHAT, body) if not positions else 200
         if status != 200:
             if self._tailor.note_refusal(backend.url, body, positions):
-                return await self._ask(place, path, make_body, positions)
-            return None, None
-        backend.note_success()
+                return await self._ask(booking, place, path, make_body, positions)
+            if not (400 <= status < 500 or replies.is_fetch_failure(status, body)):
+                health.note_fault()
+                self.failures.append((health, time.monotonic()))
+            return status, None, None
+        health.note_served(waiter)
         scanner = UsageScanner()
         scanner.feed(body)
         try:
-            return msgspec.json.decode(body, type=_StageReply), scanner.usage()
+            return status, msgspec.json.decode(body, type=_StageReply), scanner.usage()
         except (ValueError, RecursionError):
-            return None, None
+            return status, None, None
 
 
 def _known_items(prompt: Prompt, parts: int) -> dict[int, MediaItem]:

@@ -30,6 +30,7 @@ class Job:
     headers: CIMultiDict[str]  # as the engine gets them
     refused_by: Container[str] = ()  # the URLs of servers that do not take its key
     tailor: Tailor | None = None
+    has_new_urls: bool = False  # that no engine has fetched yet, and that may work only once
     needs_layout: bool = False  # to know where its media fits
     refusal: tuple[int, bytes] | None = None  # a renderer's status and reply
 

@@ -1,6 +1,7 @@
 """Finds out as much of a request's layout as is worth the wait.
 
     known (token ids, or in the memo)       route at once
+    has a media URL that is new             route at once, render once the engine has fetched it
     one candidate                           route at once
     continues a known request               route at once from the shared part, render behind
     likely gain <= the render's cost        the same, from whatever it shares with a known one
@@ -13,7 +14,7 @@ import asyncio
 import copy
 import math
 import time
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -41,6 +42,7 @@ MIN_DEADLINE_S, UNMEASURED_DEADLINE_S = 0.5, 2.0
 MIN_NEW_SHARE = 1 / 16
 # What an item in an encoder's cache saves, as a share of computing its tokens.
 ENCODER_SHARE = 0.5
+MAX_FETCHED_URLS = 100_000
 
 
 @dataclass(slots=True)
@@ -83,6 +85,7 @@ class Planner:
         self._habits: defaultdict[Group, Habits] = defaultdict(Habits)
         self._flights: dict[Hashable, Flight] = {}
         self._endings: defaultdict[Group, dict[int, Flight]] = defaultdict(dict)  # by last mark
+        self._fetched: OrderedDict[int, None] = OrderedDict()  # digests of media URLs
         self._unsampled = 0
         self._sampled_at = -math.inf
 
@@ -98,6 +101,14 @@ class Planner:
             awaited = finding.awaited_earlier and not finding.failure
             self.sources["awaited" if awaited else finding.source] += 1
         return dict(zip(route.groups, found, strict=True))
+
+    def note_fetched(self, job: Job) -> None:
+        """A URL that comes again after an engine has fetched it works more than once."""
+        for url in job.request.outline().media_urls:
+            self._fetched[url] = None
+            self._fetched.move_to_end(url)
+        while len(self._fetched) > MAX_FETCHED_URLS:
+            self._fetched.popitem(last=False)
 
     async def render_now(self, job: Job, group: Group, part: GroupRoute) -> Layout | str:
         """For an explanation: always a new render, from which nothing is learned."""
@@ -118,6 +129,7 @@ class Planner:
                 sampled = self._is_sampled(now)
                 return Finding(prompt, "memo", wants_render=sampled, may_render=sampled)
         outline = request.outline()
+        job.has_new_urls = any(url not in self._fetched for url in outline.media_urls)
         finding = self._estimate(group, outline, request.key)
         if finding.source == "skipped" and has_choice and (earlier := self._extended(group, job)):
             await earlier.wait(self._deadline_s(group, outline))
@@ -126,6 +138,9 @@ class Planner:
         if outline.has_remote_media and not self._settings.media_urls:
             return finding
         finding.may_render = True
+        if job.has_new_urls:
+            finding.wants_render = self._always or has_choice or self._is_sampled(now)
+            return finding
         if self._always or (job.needs_layout and outline.media_at):
             return await self._wait(job, group, part, finding, None)
         deadline_s = self._weigh(job, group, part, finding, has_choice)
@@ -269,7 +284,7 @@ class Planner:
         self._on_render(bool(outline.media_at), flight.attempt.seconds)
         habits.learn_cost(outline, flight.attempt.seconds)
         habits.learn_shape(outline, before.overlap, layout)
-        if self._always:
+        if self._always and not outline.has_remote_media:  # whose next turn may not wait
             return
         lasts_s = self._settings.media_url_ttl_s if outline.has_remote_media else math.inf
         self.memo.put(group, job.request.key, outline, layout, time.monotonic() + lasts_s)

@@ -8,14 +8,11 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import aiohttp
-
 from router.fleet.backend import PROBE_TIMEOUT_S, Backend, Intervals
-from router.fleet.client import CONNECT_ERRORS, NETWORK_ERRORS, describe, fetch
 from router.fleet.fleet import GroupRoute
 from router.fleet.identity import Group, identify
 from router.fleet.notices import Notices
-from router.fleet.upstream import Upstream
+from router.fleet.upstream import ShortageError, UnreachableError, Upstream, describe
 from router.protocol.apis import Api
 from router.protocol.layout import Layout
 from router.render.job import Job
@@ -99,7 +96,6 @@ class _Watch(NamedTuple):
 class RenderPool:
     def __init__(
         self,
-        session: aiohttp.ClientSession,
         upstream: Upstream,
         settings: RenderSettings,
         credentials: Mapping[str, str],
@@ -108,12 +104,12 @@ class RenderPool:
         self.dedicated: list[Renderer] = []
         self._timeout_s = settings.timeout_s
         self.notices = Notices("The renderers")
-        self._session = session
         self._upstream = upstream
         self._credentials = credentials
         self._intervals = intervals
         self._own: WeakKeyDictionary[Backend, Renderer] = WeakKeyDictionary()
         self._unrendered: dict[Group, set[Api]] = {}
+        self._unmatched: dict[Group, Notices] = {}
         self._turn = 0
         self._watches: dict[str, _Watch] = {}
         self._tasks: set[asyncio.Task[object]] = set()
@@ -199,15 +195,19 @@ class RenderPool:
         matching = [renderer for renderer, its_group in known if its_group.agrees_with(group)]
         # The operator keeps render off the engines, and a dead render server does not change that.
         if matching or (self.dedicated and not known):
+            if warned := self._unmatched.pop(group, None):
+                warned.clear("differs")
             return matching
-        for renderer, its_group in known:
-            renderer.notices.warn(
-                f"differs from {group}",
-                f"runs vLLM {its_group.version} with {its_group.model}, so it cannot render for "
-                f"backends that run {group.version} with {group.model}. They render for "
-                "themselves; give them a render server with the same version and --model.",
+        for renderer, its_group in known[:1]:
+            self._unmatched[group] = part.backends[0].notices
+            self._unmatched[group].warn(
+                "differs",
+                f"runs vLLM {group.version} with {group.model}, and {renderer.url} runs "
+                f"{its_group.version} with {its_group.model}, so it cannot render for this backend "
+                "and its like. Give them a render server with the same version and --model.",
             )
-        return [self._own_renderer(backend) for backend in part.backends]
+        well = [one for one in part.backends if any(rank.is_up for rank in one.ranks.values())]
+        return [self._own_renderer(backend) for backend in well or part.backends]
 
     def _own_renderer(self, backend: Backend) -> Renderer:
         renderer = self._own.get(backend)
@@ -234,12 +234,14 @@ class RenderPool:
                     renderer.identity, renderer.reachable = await identify(get), True
                     renderer.notices.clear(DOWN)
                     due_at = time.monotonic() + self._intervals.identify_s
-                except NETWORK_ERRORS as error:
-                    if renderer.identity is None or isinstance(error, CONNECT_ERRORS):
+                except ShortageError:
+                    pass
+                except OSError as error:
+                    if renderer.identity is None or isinstance(error, UnreachableError):
                         renderer.reachable = renderer.identity is None
                         renderer.notices.warn(DOWN, f"cannot render, {describe(error)}: start it.")
                 probed.set()
             await asyncio.sleep(self._intervals.probe_s)
 
     async def _get(self, url: str, path: str) -> tuple[int, bytes]:
-        return await fetch(self._session, url + path, self._credentials, PROBE_TIMEOUT_S)
+        return await self._upstream.fetch(url, path, self._credentials, timeout_s=PROBE_TIMEOUT_S)

@@ -5,12 +5,12 @@ import re
 import time
 
 from router.fleet.breaker import Breaker
-from router.fleet.client import NETWORK_ERRORS, ReplyTooLargeError
 from router.fleet.identity import Identity
 from router.fleet.notices import Notices
-from router.fleet.upstream import UnreachableError, Upstream
+from router.fleet.upstream import ReplyTooLargeError, ShortageError, UnreachableError, Upstream
 from router.protocol.apis import Api
 from router.protocol.layout import Layout, LayoutError, parse_render_reply
+from router.protocol.replies import is_fetch_failure
 from router.render.job import Job
 
 FAILURES = (
@@ -25,8 +25,6 @@ FAILURES = (
     "circuit_open",
 )
 TEXT_SLOTS, MEDIA_SLOTS = 16, 4
-# Two million tokens. With tensors, one image is larger.
-MAX_REPLY_BYTES = 16 << 20
 LONGEST_PAUSE_S = 8.0
 MISSING_ROUTE_PAUSE_S = 10.0
 WRONG_REFUSALS_TO_WARN, SUCCESSES_TO_FORGET = 3, 100
@@ -77,15 +75,17 @@ class Renderer:
         cache = f"{self.url}/render"  # an engine keeps what it renders apart from what it serves
         try:
             pieces = await job.render_body(cache, model)
-            status, body = await self._upstream.post(
-                self.url, job.api.render_path, job.headers, pieces, MAX_REPLY_BYTES
+            status, body = await self._upstream.fetch(
+                self.url, job.api.render_path, job.headers, pieces
             )
         except ReplyTooLargeError:
             self.notices.warn(
                 _TENSORS, "renders with tensors, which is too slow to use: upgrade it."
             )
             return "too_large"
-        except NETWORK_ERRORS as error:
+        except ShortageError:
+            return "busy"
+        except OSError as error:
             if isinstance(error, UnreachableError):
                 self.reachable = False
                 self.notices.warn(DOWN, f"cannot render, {error}: restart it.")
@@ -96,6 +96,8 @@ class Renderer:
             return self._refusal(job, status, body)
         if job.tailor:
             job.tailor.note_delivered(cache)
+        if job.request.outline().media_at:
+            self.notices.clear(_TENSORS)
         self._successes += 1
         if self._successes == SUCCESSES_TO_FORGET:
             self._wrong_refusals = 0
@@ -110,6 +112,6 @@ class Renderer:
             self._lacks_until[job.api] = time.monotonic() + MISSING_ROUTE_PAUSE_S
             return "no_route"
         self._refused_with, job.refusal = status, (status, body)
-        # vLLM answers 500 when a media URL's own server fails, and 501 to a bad data URL.
-        clients_fault = status == 501 or (status == 500 and job.request.outline().has_remote_media)
+        # vLLM answers 501 to a bad data URL.
+        clients_fault = status == 501 or is_fetch_failure(status, body)
         return "rejected" if clients_fault or (400 <= status < 500 and status != 429) else "error"

@@ -6,10 +6,10 @@ import socket
 import struct
 import sys
 
-import aiohttp
 import pytest
 
 from router.fleet import upstream
+from router.fleet.backend import Intervals
 from tests.support.prompts import chat
 from tests.support.replies import answer, hang, stream
 from tests.support.waiting import eventually, in_background
@@ -21,7 +21,7 @@ def connections(backend):
 
 async def test_one_connection_serves_request_after_request(start_backend, start_router):
     backend = await start_backend()
-    router = await start_router(backend)
+    router = await start_router(backend, intervals=Intervals(3600, 3600, 3600))
     for body in (chat(), chat(stream=True), chat()):
         assert (await router.post(body)).status == 200
     large = io.BytesIO(json.dumps(chat("word " * 300_000)).encode())
@@ -75,8 +75,7 @@ async def test_a_host_that_lost_power_is_told_from_an_engine_that_is_silent(
     silent, unanswered, begun = replies
 
     assert (await unanswered).status == 200
-    with pytest.raises(aiohttp.ClientPayloadError):
-        await begun
+    assert b"broke off the connection" in (await begun).body
     finish.set()
     assert (await silent).body == token
     assert await router.metric("retries_total") == 1

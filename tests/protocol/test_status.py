@@ -17,7 +17,8 @@ process_start_time_seconds 1.7e+09"""
 
 
 def test_metrics_are_read_by_rank():
-    ranks = {0: status.RankMetrics(2, 0, 0.25), 1: status.RankMetrics(0, 3, awake=False)}
+    busy, asleep = status.RankMetrics(2, 0, 0.25, progress=0.25), status.RankMetrics(0, 3, 0, False)
+    ranks = {0: busy, 1: asleep}
     assert status.parse_metrics(PAGE) == status.EngineMetrics(ranks, "a}b", 1.7e9)
 
 
@@ -54,8 +55,9 @@ def test_a_wildcard_endpoint_gets_the_engines_host(endpoint, host, reachable):
 def test_versions_and_model_cards():
     assert status.parse_version(b'{"version": "0.32.0+cpu"}') == "0.32.0"
     card = {"id": "lora", "root": "/lora", "parent": "base", "max_model_len": None}
-    [(parsed, whole)] = status.parse_models(json.dumps({"data": [card]}).encode())
-    assert (parsed, whole) == (status.ModelCard("lora", "/lora", "base"), card)
+    listing = json.dumps({"data": [card]}).encode()
+    assert status.parse_models(listing) == [status.ModelCard("lora", "/lora", "base")]
+    assert [json.loads(bytes(one)) for one in status.listed_models(listing)] == [card]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.prompts import chat, media_part, render, text_part, words
-from tests.support.replies import stream
+from tests.support.replies import answer, stream
 from tests.support.waiting import eventually, in_background
 
 TOKEN = b"data: {}\n\n"
@@ -98,3 +98,26 @@ async def test_a_url_whose_picture_changes_is_not_blamed_on_the_index(start_back
     warnings = {text for one in (a, b) for text in await router.state(one, "warnings")}
     assert ["render.media_url_ttl_s" in text for text in warnings] == [True]
     assert await router.metric("index_blocks") == sum(len(one.held[0]) for one in (a, b))
+
+
+@pytest.mark.parametrize("mode", ["auto", "always"])
+async def test_a_url_that_works_once_is_the_engines_to_fetch(start_backend, start_router, mode):
+    backends, used = [await start_backend(), await start_backend()], set()
+
+    def fetching(backend):
+        async def handler(seen):
+            url = seen.json["messages"][0]["content"][0]["image_url"]["url"]
+            if url in used:
+                return await answer(422)(seen)
+            used.add(url)
+            return await backend.as_usual(seen)
+
+        return handler
+
+    for backend in backends:
+        backend.always["generate"] = backend.always["render"] = fetching(backend)
+    router = await start_router(*backends, mode=mode)
+    for number in range(20):
+        image = {"type": "image_url", "image_url": {"url": f"{backends[0].url}/{number}.png"}}
+        assert (await router.post(chat([image, text_part(words(4000))]))).status == 200
+    assert [await router.state(one, "warnings") for one in backends] == [[], []]

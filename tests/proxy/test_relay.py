@@ -5,7 +5,6 @@ import gzip
 import itertools
 import json
 import random
-import time
 
 import aiohttp
 import anthropic
@@ -15,13 +14,14 @@ import pytest
 from tests.support import raw
 from tests.support.prompts import API_PATHS, CHAT, COMPLETIONS, MESSAGES, RESPONSES, body_for, chat
 from tests.support.replies import SSE, answer, generation, hang, reset, stream
+from tests.support.sickness import OPENING, TOKEN
 from tests.support.waiting import eventually, in_background, more_probes
 
 
-async def test_each_piece_arrives_before_the_next_is_sent(start_backend, start_router):
+async def test_each_event_arrives_before_the_next_is_sent(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)
-    pieces = [b": keep-alive\n\n", b"da", b'ta: {"a": "\xf0\x9f', b'\x98\x80"}\r', b"\n\r\n"]
+    pieces = [b": keep-alive\n\n", b'data: {"a": "\xf0\x9f\x98\x80"}\r\n\r\n', b"data: 2\n\n"]
     gates = [asyncio.Event() for _ in pieces]
     backend.script("generate", stream(*itertools.chain(*zip(pieces, gates, strict=True))))
     async with router.open(chat(stream=True)) as reply:
@@ -79,7 +79,7 @@ async def test_one_clients_cookies_never_go_with_anothers_request(start_backend,
 async def test_a_slow_client_slows_the_engine(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)
-    piece, pieces, written = bytes(1 << 18), 400, []
+    piece, pieces, written = b"data: %s\n\n" % (b"1" * (1 << 18)), 400, []
 
     async def count(seen):
         written.append(piece)
@@ -107,8 +107,10 @@ async def read_with_official_client(url, path, on_event):
         apis = {CHAT: client.chat.completions, COMPLETIONS: client.completions}
         api = client.responses if path == RESPONSES else apis[path]
     async with client, await api.create(**body) as events:
-        async for _ in events:
+        async for event in events:
             on_event()
+            if getattr(event, "type", None) == "error":  # Responses leaves that to the caller
+                raise RuntimeError(event.message)
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
@@ -120,11 +122,11 @@ async def test_a_cut_stream_makes_the_official_client_raise(
     backends = [await start_backend(), await start_backend()]
     router = await start_router(*backends)
     await read_with_official_client(router.url, path, lambda: None)
-    first_event, got_it = generation(path, "id", "text", 10, 0)[1][0], asyncio.Event()
+    first_event, got_it = OPENING[path] + TOKEN[path], asyncio.Event()
     for backend in backends:
         backend.always["generate"] = stream(first_event + tail, got_it, reset)
 
-    with pytest.raises(Exception, match=r"incomplete chunked read|Connection error"):
+    with pytest.raises(Exception, match="The backend failed"):
         await read_with_official_client(router.url, path, got_it.set)
 
     assert sum(backend.count() for backend in backends) == 2
@@ -135,22 +137,24 @@ async def test_a_cut_stream_makes_the_official_client_raise(
 async def test_a_cut_reply_of_known_length_is_not_passed_off_as_whole(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)
-    got_it = asyncio.Event()
-    backend.script("generate", stream(b'{"a":', got_it, reset, headers={"Content-Length": "99"}))
+    got_it, headers = asyncio.Event(), {"Content-Length": "99", "Content-Type": "audio/wav"}
+    backend.script("generate", stream(b"RIFF", got_it, reset, headers=headers))
     async with router.open(chat()) as reply:
         got_it.set()
         with pytest.raises(aiohttp.ClientPayloadError):
             await reply.read()
 
 
-async def test_a_cut_stream_resets_a_client_whose_http_has_no_chunks(start_backend, start_router):
+async def test_a_cut_reply_resets_a_client_whose_http_has_no_chunks(start_backend, start_router):
     """nginx speaks HTTP/1.0 to its upstreams by default, and there a close means the end."""
     backend = await start_backend()
     router = await start_router(backend)
     got_it = asyncio.Event()
-    backend.script("generate", stream(b"data: {}\n\n", got_it, reset))
-    async with raw.connection(router, raw.request(chat(stream=True), version="1.0")) as (reader, _):
-        await reader.readuntil(b"data: {}\n\n")
+    backend.script(
+        "generate", stream(b"RIFF", got_it, reset, headers={"Content-Type": "audio/wav"})
+    )
+    async with raw.connection(router, raw.request(chat(), version="1.0")) as (reader, _):
+        await reader.readuntil(b"RIFF")
         got_it.set()
         with pytest.raises(ConnectionResetError):
             await reader.read()
@@ -166,30 +170,6 @@ async def test_an_error_inside_a_stream_is_relayed_and_earns_no_credit(start_bac
     assert await router.credit(backend, body) == 0
 
 
-@pytest.mark.parametrize("streamed", [False, True])
-async def test_by_default_a_silent_engine_is_waited_for(
-    start_backend, start_router, monkeypatch, streamed
-):
-    backend = await start_backend()
-    router = await start_router(backend)
-    finish, now = asyncio.Event(), time.monotonic
-
-    async def late(seen):
-        await finish.wait()
-        return await backend.as_usual(seen)
-
-    backend.script("generate", stream(b"data: 1\n\n", finish, b"the end") if streamed else late)
-    async with raw.connection(router, raw.request(chat(stream=streamed))) as (reader, _):
-        await eventually(backend.open)
-        monkeypatch.setattr(time, "monotonic", lambda: now() + 7200)  # the loop's clock too
-        await more_probes(backend)
-        finish.set()
-        assert (await raw.read_reply(reader)).status == 200
-        if streamed:
-            await reader.readuntil(b"the end\r\n0\r\n\r\n")
-    assert backend.count() == 1
-
-
 async def test_a_hung_backend_ends_at_the_deadline_and_holds_up_no_other(
     start_backend, start_router
 ):
@@ -200,11 +180,17 @@ async def test_a_hung_backend_ends_at_the_deadline_and_holds_up_no_other(
     await eventually(hung.open)
     async with router.open(chat(model="hung", stream=True)) as stalled:
         assert (await router.post(chat())).status == 200
-        with pytest.raises(aiohttp.ClientPayloadError):
-            await stalled.read()
+        assert b"sent nothing for 0.4 s" in await stalled.read()
     assert ((await silent).status, (await silent).error) == (
         504,
         "The backend sent nothing for 0.4 s.",
     )
     await eventually(hung.open, 0)
     await router.drained()
+
+
+async def test_header_bytes_that_are_not_utf8_pass_as_they_are(start_backend, start_router):
+    backend = await start_backend()
+    router = await start_router(backend)
+    await raw.exchange(router, raw.request(chat(), CHAT, "X-Name: caf\xe9"))
+    assert (b"X-Name", b"caf\xe9") in backend.seen()[0].request.raw_headers

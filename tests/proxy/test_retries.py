@@ -1,4 +1,4 @@
-"""A request is sent again only before its first byte, and only for a backend's fault."""
+"""A request is sent again only before its first content, and only for a backend's fault."""
 
 import asyncio
 import json
@@ -6,9 +6,10 @@ import json
 import pytest
 
 from router.fleet.backend import Intervals
-from router.fleet.client import KEEP_ALIVE_S
+from router.fleet.upstream import KEEP_ALIVE_S
 from tests.support.prompts import CHAT, MESSAGES, RESPONSES, body_for, chat, media_part, words
 from tests.support.replies import answer, hang, reset, stream
+from tests.support.sickness import OPENING, failure
 from tests.support.waiting import eventually, in_background
 
 P = chat(words(400))
@@ -41,11 +42,11 @@ async def holder_and_spare(start_backend, start_router):
         (reset, "disconnected"),
         (stream(reset), "disconnected"),
         *((stream(openai_error(code)), "status") for code in (500, 503)),
-        *((stream(messages_error(kind)), "status") for kind in ("api_error", "overloaded_error")),
+        *((stream(messages_error(kind)), "status") for kind in ("api_error", "internal_error")),
     ],
     ids=[
         *("500", "502", "503", "504", "reset", "reset after the headers"),
-        *("streamed 500", "streamed 503", "streamed api_error", "streamed overloaded_error"),
+        *("streamed 500", "streamed 503", "streamed api_error", "streamed internal_error"),
     ],
 )
 async def test_a_fault_before_the_first_byte_goes_unseen(holder_and_spare, fault, reason):
@@ -93,12 +94,11 @@ async def test_a_clients_mistake_is_not_retried_and_never_counts_against_health(
     [
         (openai_error(400), "client_error"),
         (messages_error("invalid_request_error"), "client_error"),
-        (messages_error("internal_error"), "client_error"),
         (b"data: {}\n\n" * 2000 + openai_error(500), "backend_error"),
         (b"data: {}\n\n" + messages_error("api_error"), "backend_error"),
         (b'data: {"text": "\\nevent: error", "error": null}\n\n', "ok"),
     ],
-    ids=["400", "invalid", "of unknown cause", "late 500", "late api_error", "only in the text"],
+    ids=["400", "invalid", "late 500", "late api_error", "only in the text"],
 )
 async def test_any_other_error_in_a_stream_is_relayed_and_counted_as_what_it_is(
     holder_and_spare, events, outcome
@@ -122,7 +122,7 @@ async def test_a_dead_engine_is_not_taken_for_a_broken_media_url(start_backend, 
 async def test_a_500_for_a_media_url_is_the_clients_own(start_backend, start_router):
     a, b = await start_backend(), await start_backend()
     router = await start_router(a, b)
-    a.always["generate"] = b.always["generate"] = answer(500)
+    a.always["generate"] = b.always["generate"] = failure(500, "503, message='Unavailable'")
     image = {"type": "image_url", "image_url": {"url": f"{a.url}/missing.png"}}
     assert (await router.post(chat([image]))).status == 500
     assert a.count() + b.count() == 1
@@ -231,7 +231,6 @@ async def test_requests_as_the_engine_closes_idle_connections_all_succeed_once(
     assert sum(seen.outcome == "answered" for seen in backend.seen()) == 13
 
 
-OPENING = b"data: {}\n\n"
 GARBLED = (
     b'{"type":"internal_error","message":"2 validation errors for ChatCompletionStreamResponse"}'
 )
@@ -245,20 +244,20 @@ async def next_turns(seen):
 @pytest.mark.parametrize(
     ("path", "steps"),
     [
-        (CHAT, [OPENING, next_turns, b'data: {"error": {"message": "Internal server error"}}\n\n']),
-        (MESSAGES, [OPENING, next_turns, b"event: error\ndata: %b\n\n" % GARBLED]),
-        (RESPONSES, [OPENING, OPENING, next_turns, reset]),
+        (CHAT, [next_turns, b'data: {"error": {"message": "Internal server error"}}\n\n']),
+        (MESSAGES, [next_turns, b"event: error\ndata: %b\n\n" % GARBLED]),
+        (RESPONSES, [next_turns, reset]),
     ],
 )
 async def test_a_stream_whose_image_the_engine_has_lost_is_sent_again(
     start_backend, start_router, path, steps
 ):
     backend = await start_backend()
-    backend.script("generate", stream(*steps))
+    backend.script("generate", stream(OPENING[path], *steps))
     router = await start_router(backend)
     content = [media_part("AAAA")]
     prompt = [{"role": "user", "content": content}] if path == RESPONSES else content
     reply = await router.post(body_for(path, prompt, stream=True), path)
     assert backend.count() == 2
     assert backend.url.encode() in reply.body
-    assert OPENING not in reply.body
+    assert OPENING[path] not in reply.body

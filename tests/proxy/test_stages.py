@@ -21,7 +21,7 @@ from tests.support.prompts import (
     words,
 )
 from tests.support.replies import answer, hang, reset, stream
-from tests.support.waiting import eventually
+from tests.support.waiting import abandon, eventually, in_background
 
 LONG = words(400)
 TICKET = {"do_remote_prefill": True, "remote_block_ids": [[4, 5]], "remote_host": "p"}
@@ -129,9 +129,7 @@ async def test_what_cannot_be_handed_over_goes_whole_to_a_decoder(start, body, p
     assert prefiller.count() == 0
 
 
-@pytest.mark.parametrize(
-    "failure", [answer(500), answer(400), reset, answer(200, {}), answer(200, b"?")]
-)
+@pytest.mark.parametrize("failure", [answer(500), reset, answer(200, {}), answer(200, b"?")])
 async def test_a_failed_prefill_falls_back_to_the_whole_job(start, failure):
     router, prefiller, decoder = await start("prefill", "decode")
     prefiller.script("generate", failure)
@@ -345,3 +343,37 @@ async def test_encoders_alone_are_not_ready(start):
     assert (await router.post(chat())).status == 503
     assert (await router.get("/ready")).status == 503
     assert encoder.count() == 0
+
+
+async def test_a_prompt_that_is_too_long_is_not_the_prefillers_fault(start):
+    router, prefiller, decoder = await start("prefill", "decode")
+    prefiller.always["generate"] = decoder.always["generate"] = answer(400)
+    assert [(await router.post(chat(LONG))).status for _ in range(5)] == [400] * 5
+    assert await router.metric("replies_total", outcome="backend_error") == 0
+    assert await router.state(prefiller, "healthy")
+
+
+async def test_a_burst_is_shared_by_decoders_of_nearly_equal_load(start):
+    router, _, *decoders = await start("prefill", "decode", "decode")
+    for decoder, usage in zip(decoders, (0.30, 0.33), strict=True):
+        decoder.kv_usage = usage
+        decoder.hold("generate")
+        await eventually(lambda one=decoder: router.state(one, "engine"), _idle_at(usage))
+    burst = in_background(router.post(chat(words(2000, f"p{n}-"))) for n in range(32))
+    await eventually(lambda: sum(one.open() for one in decoders), 32)
+    assert min(one.open() for one in decoders) >= 10
+    await abandon(burst)
+
+
+def _idle_at(kv_usage):
+    return {"running": 0, "waiting": 0, "kv_usage": kv_usage}
+
+
+async def test_the_warning_of_a_wrong_role_clears_when_it_is_cured(start):
+    router, prefiller, _ = await start("prefill", "decode")
+    working = prefiller.always.pop("generate")
+    await router.post(chat(LONG))
+    assert "hands no cache on" in " ".join(await router.state(prefiller, "warnings"))
+    prefiller.always["generate"] = working
+    await router.post(chat(words(400, "other")))
+    assert await router.state(prefiller, "warnings") == []

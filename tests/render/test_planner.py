@@ -225,7 +225,9 @@ async def test_processor_settings_reach_both_servers_and_are_never_mixed_up(star
 async def test_media_by_url_expires_and_is_rendered_again(start_fleet):
     router, renderer, _ = await start_fleet(render={"media_url_ttl_s": 1e-9})
     body = chat([text_part(LONG), by_url("a")])
-    first, again = await router.post(body), await router.post(body)
+    first = await router.post(body)
+    await eventually(lambda: router.metric("memo_bytes"))
+    again = await router.post(body)
     assert (again.backend, again.basis) == (first.backend, "estimated")
     await eventually(lambda: renderer.count("render"), 2)
 
@@ -258,7 +260,7 @@ async def test_one_callers_render_is_no_use_to_another(start_fleet):
         refused = await router.post(body, headers=wrong)
         assert (refused.status, "x-warmroute-cached-tokens" in refused.headers) == (401, False)
     assert (await router.post(chat(words(99, "new")), headers=right)).basis == "exact"
-    assert renderer.count("render") == 6
+    assert renderer.count("render") == 2
 
 
 async def test_conversations_that_arrive_midway_find_their_holders(start_fleet):

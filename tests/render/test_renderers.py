@@ -5,9 +5,11 @@ import asyncio
 import pytest
 
 from router.fleet import breaker
-from router.render.renderer import MAX_REPLY_BYTES, MEDIA_SLOTS, TEXT_SLOTS
+from router.fleet.upstream import MAX_REPLY_BYTES
+from router.render.renderer import MEDIA_SLOTS, TEXT_SLOTS
 from tests.support.prompts import API_PATHS, MODEL, body_for, chat, media_part, words
 from tests.support.replies import answer, hang, reset
+from tests.support.sickness import failure
 from tests.support.waiting import eventually
 
 LONG = words(100)
@@ -76,7 +78,7 @@ async def test_a_tripped_renderer_costs_no_request_its_layout_beside_a_good_one(
 async def test_the_clients_mistakes_never_trip_a_renderer(start_fleet):
     router, renderer, _ = await start_fleet(mode="always")
     broken_url = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/gone"}}
-    renderer.script("render", *[answer(400)] * 4, *[answer(500)] * 4)
+    renderer.script("render", *[answer(400)] * 4, *[failure(500, "Cannot connect to host")] * 4)
     for body in [chat(LONG)] * 4 + [chat([broken_url])] * 4:
         await router.post(body)
     assert (await router.post(chat([media_part("AAAA")]))).basis == "exact"

@@ -85,6 +85,8 @@ class MockBackend:
         self.caches = True
         self.reports_cached_tokens = True
         self.other_requests = 0  # the running requests of other routers, in its metrics
+        self.generated_tokens = 0
+        self.kv_usage = 0.0
         self.waiting = 0  # the requests that its metrics show as queued
         self.render = functools.partial(render, media_tokens=MEDIA_TOKENS)  # body to `Rendered`
         self.always = {}
@@ -172,11 +174,13 @@ class MockBackend:
     async def _handle(self, request):
         kind = _KINDS.get(request.path, "stored" if request.path.startswith(RESPONSES) else "other")
         seen = Seen(kind, request, await request.content.read())
-        self._seen[kind].append(seen)
+        # A canary meets what all generations meet, but takes no script and is counted apart.
+        is_canary = kind == "generate" and "warmroute" in request.headers.get("Via", "")
+        self._seen["canary" if is_canary else kind].append(seen)
         try:
             if gate := self._gates.get(kind):
                 await gate.wait()
-            script = self._scripts[kind]
+            script = None if is_canary else self._scripts[kind]
             reply = await (script.popleft() if script else self.always.get(kind, self.as_usual))(
                 seen
             )
@@ -208,6 +212,7 @@ class MockBackend:
             self.store(body, int(seen.headers.get("X-data-parallel-rank", 0))) if self.caches else 0
         )
         cached = min(blocks, max(0, tokens - 1) // self.block_size) * self.block_size
+        self.generated_tokens += 1
         reply_id = body.get("request_id") or f"resp_{uuid.uuid4().hex}"
         whole, events = generation(
             path,
@@ -258,7 +263,8 @@ class MockBackend:
             lines += [
                 f"vllm:num_requests_running{{{labels}}} {running}",
                 f"vllm:num_requests_waiting{{{labels}}} {self.waiting}",
-                f"vllm:kv_cache_usage_perc{{{labels}}} 0",
+                f"vllm:kv_cache_usage_perc{{{labels}}} {self.kv_usage}",
+                f"vllm:generation_tokens_total{{{labels}}} {self.generated_tokens}",
                 f'vllm:engine_sleep_state{{{labels},sleep_state="awake"}} {int(self.awake)}',
                 f'vllm:cache_config_info{{block_size="{self.block_size}",engine="{rank}",'
                 f'enable_prefix_caching="{self.caches}",num_gpu_blocks="{self.gpu_blocks}"}} 1',

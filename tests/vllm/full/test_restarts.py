@@ -132,11 +132,7 @@ def test_requests_move_on_when_an_engines_core_dies_under_its_frontend(
         streamed = ask_until_one_waits(CHAT, stream=True)
         os.kill(core, signal.SIGKILL)
 
-        assert {reply.result().backend for reply in whole} == {spare.url}
-        # A stream can move only while the router still holds its headers back.
-        for reply in streamed:
-            error = reply.exception()
-            assert isinstance(error, openai.APIError) or reply.result().backend == spare.url
+        assert {reply.result().backend for reply in whole + streamed} == {spare.url}
         assert router.metric("warmroute_retries_total") >= len(APIS)
         router.wait_idle()
 

@@ -123,6 +123,18 @@ class Server:
             self._process.wait()
             self._process = None
 
+    def terminate(self, timeout_s: float = 120) -> None:
+        """Send SIGTERM, as Kubernetes does, and wait for the server to drain and exit."""
+        assert self._process is not None
+        self._process.terminate()
+        self._process.wait(timeout_s)
+        self.kill()
+
+    def send_signal(self, number: int, child: int | None = None) -> None:
+        """To one of the server's processes, or to all."""
+        assert self._process is not None
+        os.kill(child, number) if child else os.killpg(self._process.pid, number)
+
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the Prometheus samples with this name and these labels."""
         families = text_string_to_metric_families(fetch(self.metrics_url).body.decode())

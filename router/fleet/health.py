@@ -1,0 +1,164 @@
+"""Judges an engine by what happens to its requests, since `/health` passes until it has died.
+
+    three requests in a row fail here and are served elsewhere        it is ejected
+    requests wait, nothing shows progress, and a canary gets no token  it is ejected, and stalled
+    it is ejected, and serves a canary                                 it returns
+
+A canary is a completion of one token. It tells a hung or paused engine from an idle one whose
+requests wait for something else, such as an image's download.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+
+from router.cache.forecast import Forecast
+from router.fleet.breaker import Breaker
+from router.fleet.notices import Notices
+
+LONGEST_EJECTION_S = 8.0
+STEP_TOKENS = 8192  # vLLM's budget on large GPUs. A step shows no progress until it ends.
+STEP_MARGIN = 4.0  # over the best pace seen, for long contexts and full batches
+UNMEASURED_TOKEN_S = 0.001  # a CPU's pace
+MIN_MEASURED_TOKENS = 128
+
+MEDIA_ITEM_TOKENS = 1000  # that take as long as encoding an image
+
+# Whether the engine generated, or None if it would not say. Raises TimeoutError.
+Canary = Callable[[float], Awaitable[bool | None]]
+
+
+class StalledError(Exception):
+    pass
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    # Gets whether the stall has lasted so long that a reply which cannot move should end.
+    gives_up: Callable[[bool], bool]
+    deadline: asyncio.Timeout
+    tokens: int  # that it has yet to prefill
+    media_items: int
+    sent_at: float = field(default_factory=time.monotonic)
+
+
+class Health:
+    def __init__(self, canary: Canary, notices: Notices, topic: str, stall_s: float) -> None:
+        self.is_ejected = False
+        self.has_progressed = False  # since the last look
+        self.shows_progress = False  # else a full engine cannot be told from a hung one
+        self._waiting: set[Waiter] = set()
+        self._canary = canary
+        self._notices = notices
+        self._topic = topic
+        self._stall_s = stall_s
+        self._breaker = Breaker(LONGEST_EJECTION_S)
+        self._is_stalled = False
+        self._quiet_since = time.monotonic()
+        self._failed_at = self._reset_at = -math.inf
+        self._token_s = UNMEASURED_TOKEN_S
+
+    @property
+    def is_suspect(self) -> bool:
+        """The last request that it got has failed."""
+        return self._failed_at > self._reset_at
+
+    @contextlib.asynccontextmanager
+    async def guard(
+        self, forecast: Forecast, gives_up: Callable[[bool], bool]
+    ) -> AsyncIterator[Waiter]:
+        """Around a request's stay. Raises StalledError if it `gives_up` during a stall."""
+        prompt = forecast.prompt
+        tokens = prompt.total_tokens - forecast.hit.tokens
+        waiter = Waiter(gives_up, asyncio.timeout(None), tokens, len(prompt.layout.media))
+        self._waiting.add(waiter)
+        try:
+            async with waiter.deadline:
+                yield waiter
+        except TimeoutError:
+            if waiter.deadline.expired():
+                raise StalledError from None
+            raise
+        finally:
+            self._waiting.remove(waiter)
+
+    def note_fault(self) -> None:
+        """Not yet held against it, since the request may be at fault."""
+        self._failed_at = time.monotonic()
+
+    def blame(self, failed_at: float) -> None:
+        """For a request that failed here and was then served elsewhere, perhaps much later."""
+        if failed_at > self._reset_at:
+            self._breaker.fail(time.monotonic())
+            if self._breaker.tripped:
+                self._eject("fails requests that others serve, so it gets none until it recovers.")
+
+    def note_served(self, waiter: Waiter) -> None:
+        self.has_progressed, sent_at = True, waiter.sent_at
+        if waiter.tokens >= MIN_MEASURED_TOKENS:
+            self._token_s = min(self._token_s, (time.monotonic() - sent_at) / waiter.tokens)
+        waiter.tokens = waiter.media_items = 0
+        # A draining engine still completes the requests that it took earlier.
+        if sent_at > self._failed_at > self._reset_at:
+            self.reset()
+
+    def reset(self) -> None:
+        self._reset_at = time.monotonic()
+        self._breaker.succeed()
+        self._readmit()
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(self._stall_s / 10)
+            quiet_s = self._quiet_s()
+            if self.is_ejected:
+                if not self._breaker.is_paused(time.monotonic()):
+                    await self._try_again()
+            elif quiet_s > 0.4 * self._stall_s:
+                self.has_progressed |= await self._ask() is True
+                if self._quiet_s() > self._stall_s and self.shows_progress:
+                    self._is_stalled = True
+                    self.note_fault()
+                    self._breaker.trip(time.monotonic())
+                    self._eject("makes no progress, so it gets no requests until it recovers.")
+            quiet_s = self._quiet_s()
+            if self._is_stalled:
+                for waiter in self._waiting:
+                    if waiter.deadline.when() is None and waiter.gives_up(
+                        quiet_s > 3 * self._stall_s
+                    ):
+                        waiter.deadline.reschedule(0)
+
+    def _quiet_s(self) -> float:
+        """For how long requests have waited without progress, beyond what one step may take."""
+        now = time.monotonic()
+        if self.has_progressed:
+            self._is_stalled = False
+        if self.has_progressed or not (self._waiting or self._is_stalled):
+            self.has_progressed, self._quiet_since = False, now
+            return 0.0
+        tokens = sum(one.tokens + MEDIA_ITEM_TOKENS * one.media_items for one in self._waiting)
+        step_s = STEP_MARGIN * self._token_s * min(tokens, STEP_TOKENS)
+        return now - self._quiet_since - step_s
+
+    async def _ask(self) -> bool | None:
+        try:
+            return await self._canary(0.6 * self._stall_s)
+        except TimeoutError:
+            return self.has_progressed  # a busy engine has it in its queue
+
+    async def _try_again(self) -> None:
+        """Its failures still count, so one more ejects it again, and for longer."""
+        if await self._ask() is not False:
+            self._readmit()
+
+    def _eject(self, why: str) -> None:
+        self.is_ejected = True
+        self._notices.warn(self._topic, why)
+
+    def _readmit(self) -> None:
+        self.is_ejected = self._is_stalled = False
+        self._notices.clear(self._topic)

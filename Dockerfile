@@ -1,6 +1,6 @@
 FROM python:3.11-slim AS build
 WORKDIR /source
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md LICENSE ./
 COPY router router
 RUN python -m venv /opt/warmroute && /opt/warmroute/bin/pip install --no-cache-dir '.[k8s,otel]'
 

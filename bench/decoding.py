@@ -17,9 +17,9 @@ from PIL import Image
 
 from bench.rig.report import print_table, progress
 from bench.rig.servers import BenchmarkError, Warmroute, log_folder
-from router.loadtest.client import Sample, open_session, send
-from router.loadtest.images import ImageMaker
 from router.protocol.apis import CHAT
+from router.tools.loadtest.client import Sample, open_session, send
+from router.tools.loadtest.images import ImageMaker
 from tests.vllm.harness.engines import Engine
 from tests.vllm.harness.models import VISION
 from tests.vllm.harness.process import running

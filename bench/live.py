@@ -24,8 +24,8 @@ from bench.rig.servers import (
     urls,
 )
 from bench.rig.traffic import Outcome, Traffic
-from router.loadtest.plan import Concurrency, Rate
-from router.loadtest.workloads import Synthetic
+from router.tools.loadtest.plan import Concurrency, Rate
+from router.tools.loadtest.workloads import Synthetic
 from tests.vllm.harness.models import VISION
 from tests.vllm.harness.process import Server, fetch, free_port, running
 

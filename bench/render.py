@@ -27,13 +27,13 @@ from bench.rig.servers import (
     urls,
 )
 from bench.rig.traffic import Traffic
-from router.loadtest.client import Sample, open_session, send
-from router.loadtest.images import ImageMaker, serve_images
-from router.loadtest.plan import Rate
-from router.loadtest.words import words
-from router.loadtest.workloads import Synthetic
 from router.protocol.apis import CHAT, MESSAGES, RESPONSES, Api
 from router.protocol.layout import Layout, parse_render_reply
+from router.tools.loadtest.client import Sample, open_session, send
+from router.tools.loadtest.images import ImageMaker, serve_images
+from router.tools.loadtest.plan import Rate
+from router.tools.loadtest.words import words
+from router.tools.loadtest.workloads import Synthetic
 from tests.vllm.harness.models import VISION
 from tests.vllm.harness.process import Server, running
 

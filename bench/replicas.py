@@ -16,8 +16,8 @@ from bench.rig.balancer import Balancer
 from bench.rig.report import print_table, progress
 from bench.rig.servers import BenchmarkError, Warmroute, log_folder, simulated_engines, urls
 from bench.rig.traffic import Outcome, Traffic
-from router.loadtest.plan import Concurrency
-from router.loadtest.workloads import Synthetic
+from router.tools.loadtest.plan import Concurrency
+from router.tools.loadtest.workloads import Synthetic
 from tests.vllm.harness.process import running
 
 REPLICAS = 3

@@ -6,11 +6,11 @@ import logging
 import aiohttp
 import pytest
 
-from router.engine.server import running_engine
-from router.engine.simulated import SimulatedRunner
 from router.fleet.backend import Intervals
 from router.proxy.service import running_router
 from router.settings import Settings
+from router.tools.engine.server import running_engine
+from router.tools.engine.simulated import SimulatedRunner
 from tests.support.backend import MockBackend
 from tests.support.prompts import MODEL
 from tests.support.router import RouterClient

@@ -14,7 +14,7 @@ from typing import Any, cast
 import msgspec
 import zmq
 
-from router.engine.blocks import BlockRemoved, BlockStored, EventBatch
+from router.tools.engine.blocks import BlockRemoved, BlockStored, EventBatch
 
 MODEL = "stub"
 NAME_BYTES = 16

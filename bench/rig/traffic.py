@@ -6,10 +6,10 @@ import uvloop
 
 from bench.rig.report import progress
 from bench.rig.servers import BenchmarkError
-from router.loadtest.plan import Load, Plan, Target
-from router.loadtest.results import Spread
-from router.loadtest.runner import run
-from router.loadtest.workloads import Synthetic
+from router.tools.loadtest.plan import Load, Plan, Target
+from router.tools.loadtest.results import Spread
+from router.tools.loadtest.runner import run
+from router.tools.loadtest.workloads import Synthetic
 
 
 @dataclass(frozen=True)

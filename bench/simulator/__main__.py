@@ -7,10 +7,10 @@ import click
 from bench.simulator import report
 from bench.simulator.grid import HIGH_RATES, Grid, Result, rows_of
 from bench.simulator.runs import OURS, ROUTERS
-from router.engine.timing import KV_TOKENS
-from router.loadtest.errors import BenchError
-from router.loadtest.files import TRACE_BLOCK_TOKENS, Trace, read_trace
-from router.loadtest.workloads import NAMES
+from router.tools.engine.timing import KV_TOKENS
+from router.tools.loadtest.errors import BenchError
+from router.tools.loadtest.files import TRACE_BLOCK_TOKENS, Trace, read_trace
+from router.tools.loadtest.workloads import NAMES
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 MIN_TRACE_REQUESTS = 20

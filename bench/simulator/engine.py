@@ -12,10 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from bench.simulator.jobs import Job
-from router.engine import timing
-from router.engine.blocks import BlockPool
-from router.engine.prompt import Prompt
-from router.engine.scheduler import Limits, Request, Scheduler, Step
+from router.tools.engine import timing
+from router.tools.engine.blocks import BlockPool
+from router.tools.engine.prompt import Prompt
+from router.tools.engine.scheduler import Limits, Request, Scheduler, Step
 
 _FINISH, _GROW = 0, 1
 

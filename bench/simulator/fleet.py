@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from bench.simulator.engine import Call, Change, Engine
 from bench.simulator.traffic import Replay
-from router.engine.scheduler import Limits
+from router.tools.engine.scheduler import Limits
 
 # Assumed: the hop to an engine and its frontend, and the trip of a batch of KV events.
 DISPATCH_DELAY_S = 0.002

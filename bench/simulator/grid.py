@@ -12,8 +12,8 @@ import msgspec
 
 from bench.simulator.runs import OURS, SHIPPING, Figures, simulate
 from bench.simulator.traffic import SessionTraffic, TraceTraffic, Traffic
-from router.loadtest.files import Trace
-from router.loadtest.workloads import Synthetic
+from router.tools.loadtest.files import Trace
+from router.tools.loadtest.workloads import Synthetic
 
 LOADS = {"light": 0.4, "medium": 0.75, "high": 1.0}
 # Requests a second for each backend at high load, in fleets of 8 and of 64: about where the best

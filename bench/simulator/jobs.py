@@ -3,9 +3,9 @@
 import itertools
 from dataclasses import dataclass
 
-from router.engine.prompt import Media
-from router.engine.timing import image_tokens
-from router.loadtest.workloads import Image, Segment, Session, Text
+from router.tools.engine.prompt import Media
+from router.tools.engine.timing import image_tokens
+from router.tools.loadtest.workloads import Image, Segment, Session, Text
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -13,8 +13,8 @@ from random import Random
 from bench.simulator.engine import Call, Change, Stored
 from bench.simulator.fleet import Gauges, Router
 from bench.simulator.jobs import Job
-from router.engine import timing
-from router.engine.scheduler import Limits
+from router.tools.engine import timing
+from router.tools.engine.scheduler import Limits
 
 
 class Holders:

@@ -10,13 +10,13 @@ from bench.simulator.jobs import Job
 from bench.simulator.peers import LMetric
 from router.cache.forecast import Forecast
 from router.cache.index import CacheIndex
-from router.engine.scheduler import Limits
 from router.policy.demand import Demand
 from router.policy.dispatcher import Dispatcher
 from router.policy.target import REPORT_INTERVAL_S, EngineReport, Target
 from router.protocol.events import BlockRemoved, BlockStored, Event
 from router.protocol.layout import TOKEN_BYTES, Layout, MediaItem, Prompt
 from router.protocol.usage import Usage
+from router.tools.engine.scheduler import Limits
 
 
 class Indexed(Router):

@@ -9,8 +9,8 @@ from bench.simulator import peers, product
 from bench.simulator.engine import Call
 from bench.simulator.fleet import Fleet, Router
 from bench.simulator.traffic import Traffic
-from router.engine.scheduler import Limits
-from router.engine.timing import KV_TOKENS
+from router.tools.engine.scheduler import Limits
+from router.tools.engine.timing import KV_TOKENS
 
 OURS = "warmroute"
 ROUTERS: dict[str, type[Router]] = {

@@ -7,9 +7,9 @@ from random import Random
 from typing import Any, Protocol
 
 from bench.simulator.jobs import Job, JobMaker
-from router.loadtest.files import TRACE_BLOCK_TOKENS, Trace
-from router.loadtest.pool import SessionPool
-from router.loadtest.workloads import Session, Synthetic
+from router.tools.loadtest.files import TRACE_BLOCK_TOKENS, Trace
+from router.tools.loadtest.pool import SessionPool
+from router.tools.loadtest.workloads import Session, Synthetic
 
 # Larger than vLLM's 16, which would cost eight times the CPU. Every router gets the same.
 BLOCK_TOKENS = 128

@@ -22,7 +22,7 @@ from router.admin.stats import (
 )
 from router.cache.backend import SKIP_REASONS
 from router.cache.prediction import CAUSES
-from router.discovery import KINDS, Census
+from router.fleet.discovery import KINDS, Census
 from router.fleet.fleet import Fleet
 from router.fleet.rank import Rank
 from router.media.store import COUNTS, MediaStore

@@ -16,13 +16,13 @@ import msgspec
 import uvloop
 from yarl import URL
 
-from router.loadtest.errors import BenchError
-from router.loadtest.files import RequestFile, Trace, read_file
-from router.loadtest.plan import Concurrency, Load, Plan, Rate, Speed, Target, Workload
-from router.loadtest.results import Results, describe
-from router.loadtest.runner import run
-from router.loadtest.terminal import ProgressBar, print_results
-from router.loadtest.workloads import NAMES, Synthetic
+from router.tools.loadtest.errors import BenchError
+from router.tools.loadtest.files import RequestFile, Trace, read_file
+from router.tools.loadtest.plan import Concurrency, Load, Plan, Rate, Speed, Target, Workload
+from router.tools.loadtest.results import Results, describe
+from router.tools.loadtest.runner import run
+from router.tools.loadtest.terminal import ProgressBar, print_results
+from router.tools.loadtest.workloads import NAMES, Synthetic
 
 _DEFAULT_SWEEP = tuple(Concurrency(clients) for clients in (1, 4, 16, 64))
 _LARGEST_SCALE = 16
@@ -292,7 +292,7 @@ def _report(results: Results, json_path: Path | None, html_path: Path | None) ->
         if json_path:
             json_path.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
         if html_path:
-            from router.loadtest.report import html_report
+            from router.tools.loadtest.report import html_report
 
             html_path.write_text(html_report(results), encoding="utf-8")
     except OSError as error:

@@ -7,9 +7,9 @@ from collections.abc import Coroutine
 import click
 import uvloop
 
-from router.demo.children import DemoError
-from router.demo.show import show
-from router.engine.download import DEFAULT_MODEL, ModelError, model_folder, require_extra
+from router.tools.demo.children import DemoError
+from router.tools.demo.show import show
+from router.tools.engine.download import DEFAULT_MODEL, ModelError, model_folder, require_extra
 
 
 @click.command()

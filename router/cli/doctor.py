@@ -11,15 +11,15 @@ import click
 import msgspec
 import uvloop
 
-from router.budget.lookup import Budget, BudgetError
 from router.cli.config import load_settings
 from router.cli.options import settings_options
-from router.doctor.budgets import look_up_in_time
-from router.doctor.checkup import check_fleet
-from router.doctor.findings import Finding
-from router.doctor.servers import Patience
 from router.proxy.listener import ListenError
 from router.settings import ModelSettings, Settings
+from router.tools.budget.lookup import Budget, BudgetError
+from router.tools.doctor.budgets import look_up_in_time
+from router.tools.doctor.checkup import check_fleet
+from router.tools.doctor.findings import Finding
+from router.tools.doctor.servers import Patience
 
 _COLOURS = {"ok": "green", "skipped": None, "warning": "yellow", "failure": "red"}
 _INDENT = " " * 22

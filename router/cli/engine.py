@@ -9,12 +9,12 @@ from typing import Any
 import click
 import uvloop
 
-from router.engine.download import DEFAULT_MODEL, ModelError, model_folder
-from router.engine.runner import Runner
-from router.engine.scheduler import DEFAULT_STEP_TOKENS
-from router.engine.server import LimitsError, running_engine
-from router.engine.simulated import SimulatedRunner
-from router.engine.step_budget import choose_step_budget
+from router.tools.engine.download import DEFAULT_MODEL, ModelError, model_folder
+from router.tools.engine.runner import Runner
+from router.tools.engine.scheduler import DEFAULT_STEP_TOKENS
+from router.tools.engine.server import LimitsError, running_engine
+from router.tools.engine.simulated import SimulatedRunner
+from router.tools.engine.step_budget import choose_step_budget
 
 POSITIVE = click.IntRange(min=1)
 NO_MODEL = "simulated"
@@ -78,7 +78,7 @@ def _load(model: str) -> Runner:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         folder = model_folder(model)
-        from router.engine.smolvlm import SmolVlmRunner
+        from router.tools.engine.smolvlm import SmolVlmRunner
 
         return SmolVlmRunner(model, folder)
     except ModelError as error:

@@ -15,7 +15,7 @@ from router.admin.logs import set_up_logs
 from router.cli.config import load_settings
 from router.cli.memory import calm_the_collector, keep_returning_free_memory
 from router.cli.options import settings_options
-from router.discovery import DiscoveryError
+from router.fleet.discovery import DiscoveryError
 from router.fleet.notices import log
 from router.proxy.listener import ListenError
 from router.proxy.service import running_router

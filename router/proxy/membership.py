@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
-from router.discovery import Census
+from router.fleet.discovery import Census
 from router.fleet.notices import log
 from router.proxy.parts import Parts
 from router.render.pool import RenderPool

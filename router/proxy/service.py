@@ -20,9 +20,9 @@ from router.admin.metrics import RouterMetrics
 from router.admin.state import router_state
 from router.admin.stats import Stats
 from router.cache.index import CacheIndex
-from router.discovery import Census
 from router.fleet.backend import Intervals
 from router.fleet.client import bearer, open_session
+from router.fleet.discovery import Census
 from router.fleet.fleet import Fleet
 from router.fleet.notices import Notices
 from router.fleet.upstream import Upstream

@@ -15,10 +15,10 @@ from bench.simulator.jobs import JobMaker
 from bench.simulator.product import Warmroute
 from bench.simulator.runs import OURS, ROUTERS, Figures, simulate
 from bench.simulator.traffic import BLOCK_TOKENS, SessionTraffic
-from router.engine import timing
-from router.engine.prompt import Prompt
-from router.engine.scheduler import Limits, Request, Scheduler
-from router.loadtest.workloads import Image, Synthetic, Text, Turn
+from router.tools.engine import timing
+from router.tools.engine.prompt import Prompt
+from router.tools.engine.scheduler import Limits, Request, Scheduler
+from router.tools.loadtest.workloads import Image, Synthetic, Text, Turn
 
 
 def on_the_engine_itself(calls, limits):

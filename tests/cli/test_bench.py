@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from router.cli.bench import bench
-from tests.loadtest.servers import fast_engine, serving, stream
+from tests.tools.loadtest.servers import fast_engine, serving, stream
 
 
 @contextlib.asynccontextmanager

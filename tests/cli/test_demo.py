@@ -12,8 +12,8 @@ import pytest
 from click.testing import CliRunner
 
 from router.cli.demo import demo
-from router.demo.children import DemoError, free_ports, running
-from router.engine import download
+from router.tools.demo.children import DemoError, free_ports, running
+from router.tools.engine import download
 
 ROW = re.compile(r"^ *(\w+ \w+\?) +([AB]) +(\d+) +(\d+) +\d+ +(.*?) *$", re.MULTILINE)
 

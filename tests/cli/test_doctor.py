@@ -5,10 +5,10 @@ import pytest
 from click.testing import CliRunner
 
 from router.cli.doctor import doctor
-from tests.budget.conftest import no_transformers  # noqa: F401 (used automatically)
-from tests.budget.models import GEMMA_4, saved
-from tests.doctor.conftest import chat_takes_only_post  # noqa: F401 (used automatically)
 from tests.support.replies import answer
+from tests.tools.budget.conftest import no_transformers  # noqa: F401 (used automatically)
+from tests.tools.budget.models import GEMMA_4, saved
+from tests.tools.doctor.conftest import chat_takes_only_post  # noqa: F401 (used automatically)
 
 
 async def run(*arguments):

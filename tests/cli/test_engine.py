@@ -13,8 +13,8 @@ from click.testing import CliRunner
 from PIL import Image
 
 from router.cli.engine import engine
-from router.engine import download
-from tests.budget.models import GEMMA_4, HUGE_IMAGES, saved
+from router.tools.engine import download
+from tests.tools.budget.models import GEMMA_4, HUGE_IMAGES, saved
 
 
 @contextlib.contextmanager

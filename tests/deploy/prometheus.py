@@ -8,7 +8,7 @@ import aiohttp
 import yaml
 from yarl import URL
 
-from router.demo.children import free_ports
+from router.tools.demo.children import free_ports
 from tests.deploy.tools import program
 
 SCRAPE_S = 1  # also the time limit of a scrape

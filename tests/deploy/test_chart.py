@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from router.cli.config import load_settings
-from router.discovery.pods import Pod, server_in
+from router.fleet.discovery.pods import Pod, server_in
 from tests.deploy.chart import CHART, EXAMPLES, GPU, ROOT, HelmError, helm, render, selects
 from tests.deploy.tools import program
 

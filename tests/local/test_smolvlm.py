@@ -11,13 +11,13 @@ import pytest
 import transformers
 from PIL import Image
 
-from router.budget.lookup import look_up
-from router.demo.traffic import questions
-from router.engine.download import DEFAULT_MODEL, ModelError, model_folder
-from router.engine.server import running_engine
-from router.engine.smolvlm import SmolVlmRunner
-from router.engine.step_budget import StepBudget, choose_step_budget
-from tests.engine.test_recordings import LINES, REQUESTS, leaves, payloads, prompts_of
+from router.tools.budget.lookup import look_up
+from router.tools.demo.traffic import questions
+from router.tools.engine.download import DEFAULT_MODEL, ModelError, model_folder
+from router.tools.engine.server import running_engine
+from router.tools.engine.smolvlm import SmolVlmRunner
+from router.tools.engine.step_budget import StepBudget, choose_step_budget
+from tests.tools.engine.test_recordings import LINES, REQUESTS, leaves, payloads, prompts_of
 
 pytestmark = pytest.mark.timeout(600)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.doctor.verdict import Verdict
+from tests.tools.doctor.verdict import Verdict
 from tests.vllm.full.topologies import ExampleEngine, example_settings
 from tests.vllm.harness.engines import Engine, Renderer
 from tests.vllm.harness.install import NEWER

@@ -15,7 +15,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
 sys.path.append(str(Path(__file__).parents[3]))
-from router.budget.lookup import look_up
+from router.tools.budget.lookup import look_up
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # like Gemma's, it has a token for each digit
 CASES = {

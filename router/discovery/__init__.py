@@ -1,6 +1,0 @@
-"""Finds backends and render servers in a file, in DNS and in Kubernetes."""
-
-from router.discovery.census import Census, discover_once
-from router.discovery.source import KINDS, DiscoveryError
-
-__all__ = ["KINDS", "Census", "DiscoveryError", "discover_once"]

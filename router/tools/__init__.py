@@ -1,0 +1,1 @@
+"""What serving never imports: the doctor, the load tester, the demo and the local engine."""

@@ -1,0 +1,139 @@
+"""Runs the demo and prints its tables."""
+
+import asyncio
+import shlex
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from statistics import mean
+
+import aiohttp
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from router.protocol.apis import CHAT
+from router.tools.demo.children import Child, free_ports, running
+from router.tools.demo.traffic import PICTURES, QUESTIONS, Answer, ask, questions
+
+ROUTERS = {"warmroute": [], "round-robin": ["--policy", "round-robin"]}
+
+
+async def show(model: str, simulated: bool, keep_running: bool) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    ports = iter(free_ports(2 + 2 * len(ROUTERS)))
+    async with AsyncExitStack() as stack:
+
+        async def start(name: str, *arguments: str) -> Child:
+            return await stack.enter_async_context(running(name, next(ports), arguments))
+
+        session = await stack.enter_async_context(aiohttp.ClientSession())
+        console.print(f"Starting two engines ({model})")
+        command = ["engine", "--model", model, *(["--simulated"] if simulated else [])]
+        engines = [await start(name, *command) for name in ("engine A", "engine B")]
+        with console.status("Loading"):
+            for engine in engines:
+                await engine.until_ready(session, "/health")
+                # A model's first request is slow, and neither run should pay for it.
+                await ask(session, engine.url, questions(model, "warm-up")[0])
+
+        console.print("Starting the router, and a round-robin one to compare it with")
+        backends = [word for engine in engines for word in ("--backend", engine.url)]
+        admin_ports = {name: str(next(ports)) for name in ROUTERS}
+        routers = [
+            await start(name, "serve", *backends, "--admin-port", admin_ports[name], *policy)
+            for name, policy in ROUTERS.items()
+        ]
+        for router in routers:
+            await router.until_ready(session, "/ready")
+
+        console.print(
+            f"Asking {len(QUESTIONS)} questions about each of {len(PICTURES)} pictures, "
+            "from a cold start for each router"
+        )
+        runs = {}
+        for router in routers:
+            runs[router.name] = await _ask_all(console, session, router, model)
+            console.print(_answers_table(router.name, runs[router.name], engines))
+        console.print(_summary_table(runs))
+        if simulated:
+            console.print("Simulated: the answers are filler and the times come from a model.")
+        if keep_running:
+            _print_invitation(console, model, routers[0].url, admin_ports[routers[0].name])
+            await _until_one_exits([*engines, *routers])
+
+
+async def _ask_all(
+    console: Console, session: aiohttp.ClientSession, router: Child, model: str
+) -> list[Answer]:
+    answers = []
+    planned = questions(model, router.name)
+    with console.status(router.name) as status:
+        for number, question in enumerate(planned, 1):
+            status.update(f"{router.name}: question {number} of {len(planned)}")
+            answers.append(await ask(session, router.url, question))
+    return answers
+
+
+def _table(title: str, left: Sequence[str], right: Sequence[str]) -> Table:
+    table = Table(
+        *left,
+        title=f"\n{title}",
+        title_justify="left",
+        title_style="bold",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=(0, 1, 0, 0),
+    )
+    for heading in right:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def _answers_table(title: str, answers: Sequence[Answer], engines: Sequence[Child]) -> Table:
+    names = {engine.url: engine.name.removeprefix("engine ") for engine in engines}
+    figures = ["predicted\ncached", "actual\ncached", "TTFT\nms"]
+    table = _table(title, ["question", "backend"], figures)
+    table.add_column("answer")
+    for answer in answers:
+        caveat = "" if answer.basis == "exact" else f" ({answer.basis})"
+        table.add_row(
+            answer.question.label,
+            names[answer.backend],
+            "unknown" if answer.basis == "none" else f"{answer.predicted_tokens}{caveat}",
+            str(answer.cached_tokens),
+            f"{answer.ttft_s * 1000:.0f}",
+            answer.text,
+            style="green" if answer.cached_tokens else None,
+        )
+    return table
+
+
+def _summary_table(runs: dict[str, list[Answer]]) -> Table:
+    figures = ["cache hits", "prompt tokens cached", "mean TTFT ms"]
+    table = _table("Summary", ["routing"], figures)
+    for name, answers in runs.items():
+        cached = [answer.cached_tokens for answer in answers]
+        table.add_row(
+            name,
+            f"{sum(map(bool, cached))} of {len(answers)}",
+            f"{sum(cached) / sum(answer.prompt_tokens for answer in answers):.0%}",
+            f"{mean(answer.ttft_s for answer in answers) * 1000:.0f}",
+        )
+    return table
+
+
+def _print_invitation(console: Console, model: str, url: str, admin_port: str) -> None:
+    text = "I am new to serving language models, so tell me in one short sentence what a cache is."
+    body = {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": 32}
+    curl = ["curl", "-i", url + CHAT.path, "-H", "Content-Type: application/json"]
+    console.print("\nSend this twice, and watch the x-warmroute-cached-tokens header:\n")
+    console.print(shlex.join([*curl, "-d", msgspec.json.encode(body).decode()]), soft_wrap=True)
+    console.print(f"\nThe router's state is at http://127.0.0.1:{admin_port}/state")
+    console.print("Press Ctrl-C to stop.")
+
+
+async def _until_one_exits(children: Sequence[Child]) -> None:
+    exits = {asyncio.create_task(child.process.wait()): child for child in children}
+    done, _ = await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
+    raise exits[done.pop()].failure()

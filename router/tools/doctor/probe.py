@@ -1,0 +1,208 @@
+"""Sends one rank a prompt twice, follows its events, and compares prediction and reply."""
+
+import dataclasses
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import zmq.asyncio
+
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex
+from router.fleet.rank import configure_cache
+from router.protocol.apis import CHAT, COMPLETIONS
+from router.protocol.layout import Layout, Prompt
+from router.protocol.usage import Usage, UsageScanner
+from router.proxy.callers import RANK_HEADER
+from router.tools.doctor.samples import IMAGE, Sample, new_salt
+from router.tools.doctor.servers import SEE_ITS_LOG, Answer, Engine
+from router.tools.doctor.tap import Stored, Tap
+
+EVENTS_FLAG = (
+    """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", """
+    """"replay_endpoint": "tcp://*:5657"}'"""
+)
+_TAKES_NO_IMAGES = (b"not a multimodal model", b"At most 0 image")
+_PASSING_CAUSES = {
+    "evicted": "blocks were evicted meanwhile",
+    "concurrent": "its events came late",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Served:
+    """What an engine made of a sample."""
+
+    prompt_tokens: int
+    stored: Stored
+
+
+class Probe:
+    def __init__(self, engine: Engine, number: int, context: zmq.asyncio.Context) -> None:
+        self.served: dict[str, Served] = {}  # by the sample's name
+        self._engine = engine
+        self._number = number
+        self._context = context
+        self._report, self._patience = engine.visit.report, engine.visit.patience
+        ranks = engine.ranks
+        self._subject = f"{engine.url} rank {number}" if len(ranks) > 1 else engine.url
+        self._headers = {RANK_HEADER: str(ranks.index(number))} if len(ranks) > 1 else {}
+        self._index = CacheIndex()
+        self._cache = self._index.add_backend()
+        if engine.config:
+            configure_cache(self._cache, engine.config, len(ranks))
+        self._tap: Tap | None = None  # while events can arrive
+
+    async def run(self, samples: Mapping[str, Sample], layouts: Mapping[str, Layout]) -> None:
+        """`layouts` are those that the router would predict from."""
+        source = self._engine.sources.get(self._number) if self._engine.caches else None
+        tap = Tap(self._context, source, self._cache) if source else None
+        try:
+            await self._connect(tap)
+            if self._engine.takes_requests:
+                await self._send(samples, layouts)
+            if tap:
+                await self._check_replay(tap)
+        finally:
+            if tap:
+                await tap.close()
+
+    async def _connect(self, tap: Tap | None) -> None:
+        if tap and await tap.connects(self._patience.events_s):
+            self._tap = tap
+        elif tap:
+            self._report.fail(
+                "events",
+                self._subject,
+                f"names {tap.source.endpoint} for KV events, but nothing answers there",
+                'In --kv-events-config, spell it "endpoint": "tcp://*:PORT", the only TCP form '
+                "that vLLM binds, and open that port.",
+            )
+        elif self._engine.caches:
+            problem = "publishes no KV events, so its cache is estimated from routing history"
+            self._report.fail("events", self._subject, problem, f"Start it with {EVENTS_FLAG}.")
+
+    async def _check_replay(self, tap: Tap) -> None:
+        if not tap.replay_endpoint:
+            problem = "offers no replay, so a new router, or one that loses events, misses hits"
+            cure = 'Add "replay_endpoint": "tcp://*:5657" to --kv-events-config.'
+            self._report.warn("replay", self._subject, problem, cure)
+        elif await tap.replays(self._patience.events_s):
+            self._report.ok("replay", self._subject, f"replays at {tap.replay_endpoint}")
+        else:
+            self._report.fail(
+                "replay",
+                self._subject,
+                f"names {tap.replay_endpoint} for replay, but no events come from there",
+                'In --kv-events-config, spell it "replay_endpoint": "tcp://*:PORT", leave '
+                '"buffer_steps" unset, and open that port.',
+            )
+
+    async def _send(self, samples: Mapping[str, Sample], layouts: Mapping[str, Layout]) -> None:
+        async def attempt(name: str) -> Answer | None:
+            return await self._cold_and_warm(samples[name], layouts.get(name))
+
+        refusal = await attempt(CHAT.name)
+        if refusal and b"chat template" in refusal.body:
+            refusal = await attempt(COMPLETIONS.name)
+        elif not refusal:
+            refusal = await attempt(IMAGE)
+            if refusal and any(words in refusal.body for words in _TAKES_NO_IMAGES):
+                refusal = None
+        if refusal:
+            what = "an image" if self.served else "a request"
+            problem = f"does not serve {what} ({refusal.problem})"
+            self._report.fail("probe", self._subject, problem, SEE_ITS_LOG)
+
+    async def _cold_and_warm(self, sample: Sample, rendered: Layout | None) -> Answer | None:
+        """Returns the engine's answer if that is a refusal."""
+        salt = new_salt()
+        if self._tap:
+            self._tap.watch(salt)
+        cold = await self._generate(sample, salt)
+        if isinstance(cold, Answer):
+            return cold
+        stored = await self._await_events(salt, cold.prompt_tokens)
+        forecast = None if rendered is None else self._forecast(rendered, salt)
+        warm = await self._generate(sample, salt)
+        if isinstance(warm, Answer):
+            return warm
+        self.served[sample.name] = Served(cold.prompt_tokens, stored)
+        self._judge("an image" if sample.name == IMAGE else "text", cold, warm, forecast)
+        return None
+
+    async def _generate(self, sample: Sample, salt: str) -> Usage | Answer:
+        body = self._engine.spell({**sample.body, "cache_salt": salt})
+        answer = await self._engine.post(sample.api.path, body, **self._headers)
+        scanner = UsageScanner()
+        scanner.feed(answer.body)
+        return (scanner.usage() if answer.status == 200 else None) or answer
+
+    async def _await_events(self, salt: str, prompt_tokens: int) -> Stored:
+        tap = self._tap
+        if tap is None:
+            return Stored()
+
+        def has_all() -> bool:
+            stored = tap.stored[salt]
+            return len(stored.tokens) + stored.slack_tokens > prompt_tokens
+
+        await tap.wait_until(has_all, self._patience.events_s)
+        if tap.stored[salt].tokens or self._cache.side_groups:
+            self._report.ok("events", self._subject, f"announces blocks at {tap.source.endpoint}")
+        else:
+            self._tap, self._cache.has_events = None, False
+            self._report.fail(
+                "events",
+                self._subject,
+                f"served a prompt, but {tap.source.endpoint} announced none of its blocks",
+                'Give each engine and rank an "endpoint" port of its own in --kv-events-config, '
+                "and name each engine by its own address, not by a load balancer's.",
+            )
+        return tap.stored[salt]
+
+    def _forecast(self, rendered: Layout, salt: str) -> Forecast:
+        layout = dataclasses.replace(rendered, salt=salt, keys={})
+        cache, prompt, now = self._cache, Prompt.whole(layout), time.monotonic()
+        if not cache.follows_events and (blocks := cache.geometry.full_blocks(len(layout))):
+            cache.vouch(layout, blocks)  # as the router does for what it has seen served
+        [hit] = self._index.match(prompt, [cache], now)
+        return Forecast(self._index, cache, prompt, hit, now)
+
+    def _judge(self, what: str, cold: Usage, warm: Usage, forecast: Forecast | None) -> None:
+        report, subject = self._report, self._subject
+        heading = f"{what}, {warm.prompt_tokens:,} tokens"
+        if not self._engine.caches:
+            report.skip("probe", subject, f"{heading}: served, with no cache to hit")
+            return
+        if warm.cached_tokens is None:
+            problem = "reports no cached tokens, so predictions go unchecked"
+            report.warn("usage", subject, problem, "Start it with --enable-prompt-tokens-details.")
+            report.skip("probe", subject, f"{heading}: served, with no figure to compare")
+            return
+        report.ok("usage", subject, "reports cached tokens")
+        if forecast is None:
+            actual = f"{warm.cached_tokens:,} cached when warm"
+            report.skip("probe", subject, f"{heading}: {actual}, with no render to predict from")
+            return
+        figures = (
+            f"{heading}: cold 0 predicted and {cold.cached_tokens or 0:,} cached, "
+            f"warm {forecast.hit.tokens:,} predicted and {warm.cached_tokens:,} cached"
+        )
+        cause = forecast.check(warm, parallel=False)
+        if cold.cached_tokens:
+            cure = "It ignores cache_salt: check its --kv-transfer-config, and any proxy before it."
+            report.warn("probe", subject, figures, cure)
+        elif cause in _PASSING_CAUSES:
+            report.warn("probe", subject, f"{figures}; {_PASSING_CAUSES[cause]}", "Try again.")
+        elif not warm.cached_tokens:
+            cure = (
+                "Name each engine by its own address, not by a load balancer's. If its cache is "
+                "full, raise --gpu-memory-utilization."
+            )
+            report.fail("probe", subject, figures, cure)
+        elif cause not in (None, "engine_rule"):
+            cure = "Mend the findings on events, tokens and media hashes."
+            report.fail("probe", subject, figures, cure)
+        else:
+            report.ok("probe", subject, figures + ("; the router learns why" if cause else ""))

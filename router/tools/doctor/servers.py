@@ -1,0 +1,257 @@
+"""A server under examination: how to ask it things, and what it says of itself."""
+
+import asyncio
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from router.fleet.client import (
+    NETWORK_ERRORS,
+    ReplyTooLargeError,
+    describe,
+    fetch,
+    read_up_to,
+)
+from router.fleet.identity import Identity, identify, if_working, parsed
+from router.fleet.upstream import MAX_REPLY_BYTES
+from router.protocol.apis import CHAT
+from router.protocol.layout import Layout
+from router.protocol.status import (
+    CacheConfig,
+    EngineMetrics,
+    EventSource,
+    parse_cache_config,
+    parse_event_sources,
+    parse_metrics,
+)
+from router.settings import BackendSettings, ModelSettings, Settings
+from router.tools.doctor.findings import Report
+
+SEE_ITS_LOG = "See its log."
+
+
+@dataclass(frozen=True, slots=True)
+class Patience:
+    status_s: float = 5.0
+    request_s: float = 30.0
+    events_s: float = 3.0
+    budget_s: float = 60.0
+    total_s: float = 180.0
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    """What all checks share."""
+
+    settings: Settings
+    session: aiohttp.ClientSession
+    credentials: Mapping[str, str]
+    patience: Patience
+    report: Report
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    status: int  # 0 if there was none
+    body: bytes = b""
+    error: BaseException | None = None
+
+    @property
+    def is_too_large(self) -> bool:
+        return isinstance(self.error, ReplyTooLargeError)
+
+    def at(self, *path: str) -> Any:
+        """The value under these keys, or None."""
+        try:
+            value = msgspec.json.decode(self.body)
+        except (ValueError, RecursionError):
+            return None
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+    @property
+    def problem(self) -> str:
+        if self.error:
+            return describe(self.error)
+        said = self.at("error", "message") or self.at("error")
+        return f"HTTP {self.status}" + (f": {str(said)[:200].rstrip('.')}" if said else "")
+
+
+class Server:
+    def __init__(self, url: str, visit: Visit) -> None:
+        self.url = url
+        self.visit = visit
+        self.identity = Identity()
+        self.is_up = False
+        self.layouts: dict[str, Layout] = {}  # by the sample's name
+        self.refusals: dict[str, Answer] = {}  # of the samples that it did not render
+        self._stalled: Answer | None = None
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.is_up and not self.identity.needs_key
+
+    @property
+    def model(self) -> str | None:
+        base = self.identity.base
+        return base.id if base else None
+
+    @property
+    def names(self) -> list[str]:
+        """All by which `models.<name>` may mean its model."""
+        cards = [card for card in self.identity.cards.values() if not card.parent]
+        return [name for card in cards for name in (card.id, card.root) if name]
+
+    @property
+    def model_settings(self) -> ModelSettings:
+        configured = self.visit.settings.models
+        found = (configured[name] for name in self.names if name in configured)
+        return next(found, ModelSettings())
+
+    async def get(self, path: str, timeout_s: float | None = None) -> tuple[int, bytes]:
+        """Raises one of NETWORK_ERRORS."""
+        visit = self.visit
+        timeout_s = timeout_s or visit.patience.status_s
+        return await fetch(visit.session, self.url + path, visit.credentials, timeout_s)
+
+    def spell(self, body: Mapping[str, Any]) -> bytes:
+        return msgspec.json.encode({"model": self.model, **body} if self.model else body)
+
+    async def post(self, path: str, body: bytes, **headers: str) -> Answer:
+        """A server that lets one request time out is sent no other."""
+        if self._stalled:
+            return self._stalled
+        visit = self.visit
+        headers = {**visit.credentials, "Content-Type": "application/json", **headers}
+        try:
+            async with (
+                asyncio.timeout(visit.patience.request_s),
+                visit.session.post(
+                    self.url + path, data=body, headers=headers, allow_redirects=False
+                ) as reply,
+            ):
+                return Answer(reply.status, await read_up_to(reply.content, MAX_REPLY_BYTES))
+        except NETWORK_ERRORS as error:
+            if isinstance(error, TimeoutError):
+                self._stalled = Answer(0, error=error)
+            return Answer(0, error=error)
+
+    async def examine(self) -> None:
+        report = self.visit.report
+        try:
+            problem = await self._ask_about_itself()
+        except NETWORK_ERRORS as error:
+            problem = describe(error)
+        if problem:
+            cure = "Check the URL, and start the server with --host 0.0.0.0 and that --port."
+            report.fail("reach", self.url, f"does not answer as vLLM does: {problem}", cure)
+            return
+        self.is_up = True
+        version, model = self.identity.version or "of an unknown version", self.model
+        report.ok("reach", self.url, f"runs vLLM {version}" + (f" with {model}" if model else ""))
+        if not self.identity.version:
+            problem = "does not tell its version, so it may be paired with a wrong render server"
+            report.warn("version", self.url, problem, "Let GET /version through to vLLM.")
+        self._check_key()
+
+    async def _ask_about_itself(self) -> str | None:
+        """Returns what is wrong. Raises one of NETWORK_ERRORS."""
+        self.identity = await identify(self.get)
+        if self.identity.cards or self.identity.needs_key:
+            return None
+        return "/v1/models lists no model"
+
+    def _check_key(self) -> None:
+        report, has_key = self.visit.report, bool(self.visit.credentials)
+        if self.identity.needs_key:
+            problem = "refuses backend_api_key" if has_key else "needs an API key"
+            cure = (
+                "Run doctor with WARMROUTE_BACKEND_API_KEY set to its --api-key. "
+                "`serve` takes that key only together with tenants."
+            )
+            report.fail("key", self.url, f"{problem}, so no request was tried", cure)
+        elif has_key:
+            report.ok("key", self.url, "does not refuse backend_api_key")
+
+
+class Engine(Server):
+    def __init__(self, settings: BackendSettings, visit: Visit) -> None:
+        super().__init__(settings.url, visit)
+        self.settings = settings
+        self.metrics = EngineMetrics()
+        self.config: CacheConfig | None = None
+        self.sources: dict[int, EventSource] = {}
+        self.has_chat = True
+
+    @property
+    def generates(self) -> bool:
+        return self.settings.role != "encode"
+
+    @property
+    def caches(self) -> bool:
+        return not self.config or self.config.prefix_caching
+
+    @property
+    def takes_requests(self) -> bool:
+        return super().takes_requests and all(rank.awake for rank in self.metrics.ranks.values())
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted(self.sources or self.metrics.ranks or [0])
+
+    async def metrics_page(self) -> bytes:
+        """Raises one of CONNECT_ERRORS."""
+        answer = await if_working(self.get, "/metrics")
+        return answer[1] if answer and answer[0] == 200 else b""
+
+    async def _ask_about_itself(self) -> str | None:
+        status, _ = await self.get("/health")
+        if status != 200:
+            return f"/health answers {status}"
+        if answer := await if_working(self.get, "/kv_event_sources"):
+            parse = functools.partial(parse_event_sources, host=URL(self.url).host or "")
+            self.sources = parsed(parse, *answer) or {}
+        page = await self.metrics_page()
+        self.metrics, self.config = parse_metrics(page), parse_cache_config(page)
+        # A route that exists answers GET with 405.
+        answer = await if_working(self.get, CHAT.path)
+        self.has_chat = not answer or answer[0] != 404
+        return await super()._ask_about_itself()
+
+    async def examine(self) -> None:
+        await super().examine()
+        report = self.visit.report
+        if not self.is_up:
+            return
+        if not self.has_chat:
+            self._explain_lack_of_chat()
+            return
+        if not all(rank.awake for rank in self.metrics.ranks.values()):
+            report.warn("reach", self.url, "is asleep, so no request was tried", "POST /wake_up.")
+        if not self.generates:
+            return
+        if not self.caches:
+            cure = (
+                "Start it with --enable-prefix-caching. If it only encodes, set its role: encode."
+            )
+            report.fail("cache", self.url, "has no prefix cache", cure)
+        elif not self.config or not self.metrics.ranks:
+            problem = "shows no load or cache size at /metrics"
+            report.warn("cache", self.url, problem, "Start it without --disable-log-stats.")
+        elif self.config.blocks and self.config.block_tokens:
+            size = f"{self.config.blocks:,} blocks of {self.config.block_tokens} tokens"
+            report.ok("cache", self.url, f"has {size}")
+
+    def _explain_lack_of_chat(self) -> None:
+        report, problem = self.visit.report, f"has no {CHAT.path}"
+        if self.config or self.metrics.ranks:  # an engine for embeddings, scores or speech
+            report.skip("probe", self.url, f"{problem}, so its requests are routed by load")
+        else:
+            cure = "If it is a render server, name it with --render instead of --backend."
+            report.fail("reach", self.url, f"{problem}, and shows no engine at /metrics", cure)

@@ -1,0 +1,1 @@
+"""The load tester behind `warmroute bench`. `router.tools.loadtest.runner.run` is the way in."""

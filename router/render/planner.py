@@ -40,6 +40,8 @@ MIN_TRUST = 0.5
 MIN_DEADLINE_S, UNMEASURED_DEADLINE_S = 0.5, 2.0
 # A request that adds less than this share to a known one can leave its render to a later turn.
 MIN_NEW_SHARE = 1 / 16
+# Text is cheap enough to render behind from this share on, which settles its prediction.
+MIN_NEW_TEXT_SHARE = 1 / 32
 # What an item in an encoder's cache saves, as a share of computing its tokens.
 ENCODER_SHARE = 0.5
 MAX_FETCHED_URLS = 100_000
@@ -180,7 +182,8 @@ class Planner:
         if finding.source == "extension" and finding.overlap and habits.trust >= MIN_TRUST:
             new_share = 1 - finding.overlap.tokens / guess.total_tokens
             has_expired = finding.overlap.text_bytes == outline.text_bytes
-            finding.wants_render |= new_share >= MIN_NEW_SHARE or has_expired
+            least_share = MIN_NEW_SHARE if outline.media_at else MIN_NEW_TEXT_SHARE
+            finding.wants_render |= new_share >= least_share or has_expired
             if finding.overlap.is_whole or new_share < MIN_NEW_SHARE:
                 return None
             share = habits.branch_gain

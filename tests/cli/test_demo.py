@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -70,6 +71,12 @@ def test_it_prints_both_runs_and_a_curl_line_that_works_until_ctrl_c():
     with started("--keep-running") as process:
         output = read_until(process, "Ctrl-C")
         check_tables(output)
+        with urllib.request.urlopen(re.search(r"http://\S+/state", output)[0]) as reply:
+            totals = json.load(reply)["totals"]
+        sums = totals["verified"]
+        assert sums["requests"] / 2 < totals["exact_checked"] == totals["exact_matched"]
+        assert sums["predicted_cached_tokens"] == sums["actual_cached_tokens"]
+        assert 0 < sums["actual_cached_tokens"] <= sums["best_cached_tokens"]
         _, _, url, _, header, _, body = shlex.split(re.search(r"^curl .*", output, re.M)[0])
         request = urllib.request.Request(url, body.encode(), dict([header.split(": ")]))
         predictions = []

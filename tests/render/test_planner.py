@@ -307,3 +307,19 @@ async def test_a_policy_that_ignores_caches_waits_for_no_render(start_fleet, pol
     router, renderer, _ = await start_fleet(policy=policy)
     assert (await router.post(chat(LONG))).basis == "estimated"
     assert renderer.count("render") == 0
+
+
+async def test_every_short_turn_of_a_conversation_is_checked_as_exact(start_fleet):
+    """Each adds about a twentieth, too little for its render to be awaited."""
+    router, _, backends = await start_fleet()
+    turns = [words(1000)]
+    for number in range(1, 7):
+        await router.post(chat(*turns))
+        await eventually(lambda: router.metric("predictions_matched_total", basis="exact"), number)
+        for backend in backends:
+            await router.applied(backend)
+        turns += ["yes", words(45, f"t{number}")]
+
+    sums = (await router.admin("/state")).json["totals"]["verified"]
+    assert await router.metric("layouts_total", source="extension") == 5
+    assert sums["best_cached_tokens"] == sums["actual_cached_tokens"] > 5000

@@ -22,6 +22,7 @@ class Forecast:
         "_heard_until_s",
         "_index",
         "_late_layout",
+        "_later",
         "_moment",
         "_state",
         "_until_s",
@@ -51,8 +52,7 @@ class Forecast:
         self._earlier = cache.writers.current(now)
         self._heard_until_s = cache.writers.heard_until_s
         self._claim = self._stake(prompt, hit)
-        if self._claim or not prompt.exact:
-            cache.writers.add(self._writer)
+        self._later = cache.writers.add(self._writer) if self._claim or not prompt.exact else []
         if hit.pending_tokens:
             self._find_races()
 
@@ -67,7 +67,18 @@ class Forecast:
             self.looks_exact
             and self._cache.is_complete
             and not self.prediction.is_undercut
-            and not (self._writer.is_raced or self._find_races())
+            and not (self._writer.is_raced or self._find_races() or self._may_be_overtaken())
+        )
+
+    def _may_be_overtaken(self) -> bool:
+        """Whether a request that was sent after it may have got in first, and added to its hit."""
+        prompt, geometry = self.prediction.prompt, self._cache.geometry
+        blocks = self.prediction.hit.tokens // geometry.block_tokens + 1
+        if not self._later or blocks > readable_blocks(prompt, geometry):
+            return False
+        key = layout_key(prompt.layout, geometry)
+        return len(self._later) == MAX_WRITERS or any(
+            other.may_store(key, blocks, geometry) for other in self._later
         )
 
     def _find_races(self) -> bool:

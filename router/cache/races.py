@@ -36,7 +36,7 @@ class Writers:
 
     def __init__(self) -> None:
         self.heard_until_s = -math.inf  # the events of what was done by then are in
-        self._open: OrderedDict[Writer, None] = OrderedDict()
+        self._open: OrderedDict[Writer, list[Writer]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._open)
@@ -45,10 +45,16 @@ class Writers:
         self.expire(now)
         return tuple(self._open)
 
-    def add(self, writer: Writer) -> None:
-        self._open[writer] = None
+    def add(self, writer: Writer) -> list[Writer]:
+        """Returns a list that gains the later ones which may overtake it, up to MAX_WRITERS."""
+        for other, later in self._open.items():
+            if other.done_s == math.inf and len(later) < MAX_WRITERS:
+                later.append(writer)
+        later = self._open[writer] = []
         if len(self._open) > MAX_WRITERS:
-            self._open.popitem(last=False)
+            oldest, _ = self._open.popitem(last=False)
+            oldest.is_raced |= oldest.done_s == math.inf
+        return later
 
     def note_announced(self, writer: Writer) -> None:
         """Events come in order, so those of what was done before it was sent are in too."""

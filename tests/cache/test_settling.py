@@ -5,6 +5,7 @@ import random
 import pytest
 
 from router.cache.changes import MAX_CHANGES
+from router.cache.races import MAX_WRITERS
 from router.protocol.layout import Prompt
 from router.protocol.usage import Usage
 from tests.cache.model import (
@@ -146,6 +147,39 @@ def test_an_earlier_request_is_a_rival_until_its_layout_shows_otherwise(rig, lat
     if late:
         earlier.learn(late, rig.now)
     assert forecast.stayed_exact() == is_exact
+
+
+@pytest.mark.parametrize(("late", "is_exact"), [(None, False), (BRANCH, False), (OTHER, True)])
+def test_a_later_request_may_overtake_it_until_its_layout_shows_otherwise(rig, late, is_exact):
+    forecast, later = rig.send(P), rig.send(UNKNOWN)
+    if late:
+        later.learn(late, rig.now)
+    assert forecast.stayed_exact() == is_exact
+
+
+def test_a_settled_request_may_have_been_overtaken_by_one_whose_client_left(rig):
+    forecast = rig.send(UNKNOWN)
+    rig.send(BRANCH).close(False, rig.now)
+    assert settled_blocks(forecast, P) == 0
+    assert not forecast.stayed_exact()
+
+
+def test_nothing_overtakes_a_computed_prompt(rig):
+    forecast = rig.send(P)
+    forecast.note_computed(rig.now)
+    rig.send(UNKNOWN)
+    assert forecast.stayed_exact()
+
+
+@pytest.mark.parametrize("are_announced", [False, True])
+def test_more_later_requests_than_are_tracked_are_a_doubt(rig, are_announced):
+    forecast = rig.send(P)
+    for number in range(MAX_WRITERS):
+        layout = layout_of(span(10 + number, 2, extra=1))
+        rig.send(layout)
+        if are_announced:
+            rig.store(layout)
+    assert not forecast.stayed_exact()
 
 
 @pytest.mark.parametrize(("pause_s", "is_exact"), [(0, False), (2, True)])

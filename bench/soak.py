@@ -11,7 +11,7 @@ import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,8 +32,8 @@ RENDERER_HANGS, RENDERER_IS_DEAD = (0.15, 0.25), (0.55, 0.7)
 LEVEL_GROWTH = 0.05
 # Few clients and short replies, so that the router has time to render every request.
 FILL_CLIENTS, FILL_STREAM_S, FILL_REQUESTS = 48, 0.01, 2000
+MIN_EXACT = 3000  # so that one wrong in a thousand is likely to show
 MIB = 1 << 20
-WRONG = "Of those, wrong"
 COUNTS = ("open_requests", "in_flight", "queued_requests", "queued_tokens", "body_bytes")
 
 
@@ -157,12 +157,20 @@ def counters(router: Warmroute) -> Counter[str]:
             + total("background_renders", outcome="failed"),
             "Event gaps": total("event_gaps"),
             "Event batches lost for good": total("event_batches_lost"),
-            "Predictions checked": total("predictions_checked"),
-            "Of those, exact": total("predictions_checked", basis="exact"),
-            WRONG: total("predictions_checked", basis="exact")
-            - total("predictions_matched", basis="exact"),
         }
     )
+
+
+def prediction_findings(metric: Callable[..., float]) -> list[tuple[str, str, bool]]:
+    """With the memo's filling, since under the full load few predictions are beyond doubt."""
+    checked = metric("warmroute_predictions_checked_total")
+    exact = metric("warmroute_predictions_checked_total", basis="exact")
+    wrong = exact - metric("warmroute_predictions_matched_total", basis="exact")
+    return [
+        ("Predictions checked", f"{checked:,.0f}", True),
+        ("Of those, exact", f"{exact:,.0f}", exact >= MIN_EXACT),
+        ("Of those, wrong", f"{wrong:,.0f}", not wrong),
+    ]
 
 
 def findings(
@@ -195,10 +203,9 @@ def findings(
         ("Complete and correct", f"{traffic.outcomes['complete']:,}", True),
         ("Failed", str(dict(traffic.failures) or 0), not traffic.failures),
         ("Streams open, median", f"{open_streams:,.0f}", open_streams >= streams),
-        *(
-            (name, f"{count:,.0f}", (count > 0) != (name == WRONG))
-            for name, count in counted.items()
-        ),
+        *((name, f"{count:,.0f}", count > 0) for name, count in counted.items()),
+        ("Stored responses not repeated", f"{traffic.outcomes['not repeated']:,}", True),
+        *prediction_findings(router.metric),
         ("Event lag, median", f"{lag_s:.2f} s", True),
         ("Counts not at zero", str(left or "none"), not left),
         ("Errors in the log", str(errors[:3] or 0), not errors),

@@ -12,11 +12,12 @@ from typing import Any
 import aiohttp
 
 from bench.soak_engine import stream_for
-from tests.support.prompts import API_PATHS, CHAT, COMPLETIONS, body_for, words
+from tests.support.prompts import API_PATHS, CHAT, COMPLETIONS, RESPONSES, body_for, words
 from tests.support.router import JSON
 
 ABORTED_SHARE, WHOLE_SHARE = 0.05, 0.05
 PATIENCE_S = 120.0
+DYING_S = 1.0  # until the router has seen a killed backend's connections close
 DIGITS = b"0123456789"
 SYSTEM_PROMPTS = [words(300, f"rule{number}x") for number in range(20)]
 
@@ -58,6 +59,8 @@ class Traffic:
                 body["metadata"] = {"seconds": self._stream_s * chance.uniform(0.5, 1.5)}
                 if path in (CHAT, COMPLETIONS) and body["stream"]:
                     body["stream_options"] = {"include_usage": True}
+                if path == RESPONSES:
+                    body["store"] = chance.random() < 0.5
                 self.outcomes[await self._ask(http, path, body, chance)] += 1
 
     async def _ask(
@@ -81,17 +84,22 @@ class Traffic:
     async def _judge(
         self, reply: aiohttp.ClientResponse, path: str, body: dict[str, Any], sent_at: float
     ) -> str:
+        # A response that is stored under the client's id must never run twice.
+        if reply.status == 502 and body.get("store"):
+            kills = itertools.chain(*self.killed_at.values())
+            if any(at > sent_at - DYING_S for at in kills):
+                return "not repeated"
         if reply.status != 200:
             return self._fail(f"{reply.status} {(await reply.text())[:200]}")
         self.streams += body["stream"]
         try:
             content = await reply.read()
-        except aiohttp.ClientPayloadError:
-            kills = self.killed_at[reply.headers["x-warmroute-backend"]]
-            was_killed = body["stream"] and any(at > sent_at for at in kills)
-            return "cut by a kill" if was_killed else self._fail("cut without a kill")
         finally:
             self.streams -= body["stream"]
+        if body["stream"] and _ends_with_error(content):
+            backend = reply.headers["x-warmroute-backend"]
+            was_killed = any(at > sent_at for at in self.killed_at[backend])
+            return "cut by a kill" if was_killed else self._fail("cut without a kill")
         name = body["request_id"]
         if body["stream"]:
             # The usage figures are the engine's to choose.
@@ -108,6 +116,11 @@ class Traffic:
     async def reach(self, progress: float) -> None:
         while self.sent < progress * self.requests:
             await asyncio.sleep(0.05)
+
+
+def _ends_with_error(stream: bytes) -> bool:
+    last_data = stream.rpartition(b"data: ")[2]
+    return last_data.startswith(b"{") and "error" in json.loads(last_data)
 
 
 async def _stalling(data: bytes) -> AsyncIterator[bytes]:

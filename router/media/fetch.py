@@ -1,26 +1,26 @@
 """One guarded HTTP exchange. The caller follows redirects, so every hop passes the guard."""
 
+import asyncio
 import errno
 import re
 import socket
 import time
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urljoin
 
 import aiohttp
 from yarl import URL
 
-from router.media import freshness
-from router.media.errors import MediaError, file_too_large
+from router.media.errors import MediaError, check_file_size
+from router.media.freshness import HEADERS, Freshness, confirms, read_freshness
 from router.media.hosts import HostRules
 
 MAX_URL_CHARACTERS = 16_384
+FETCH_TIMEOUT_S = 15.0  # for all hops together
 
 _REDIRECTS = (301, 302, 303, 307, 308)
-_HEADERS = {"User-Agent": "warmroute", "Accept": "*/*", "Accept-Encoding": "identity"}
+_SENT_HEADERS = {"User-Agent": "warmroute", "Accept": "*/*", "Accept-Encoding": "identity"}
 _ALREADY_ENCODED = re.compile(r"[A-Za-z0-9._~:/?#\[\]@!$&'()*+,;=%-]*")
 # One text for a refused, an unknown and a dead host, so that it tells nothing about the network.
 _UNREACHABLE = (
@@ -29,14 +29,9 @@ _UNREACHABLE = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Reply:
-    headers: dict[str, str]  # those that bear on caching
-    arrived_at: float  # Unix time
-    sent_at: float  # monotonic time, like the next
-    answered_at: float
-    location: URL | None  # of a redirect
-    body: list[bytes] | None  # None for a redirect and for "not modified"
+class Reply(NamedTuple):
+    content: list[bytes] | URL | None  # a file, a redirect, or None for "not modified"
+    freshness: Freshness | None
 
 
 def read_url(text: str, base: URL | None = None) -> URL:
@@ -78,23 +73,14 @@ class Fetcher:
             raise PermissionError(errno.EACCES, "not a public address")
         return socket.socket(family, kind, protocol)
 
-    async def get(self, url: URL, conditions: Mapping[str, str], max_bytes: int) -> Reply:
+    async def get(self, url: URL, deadline: float, held: Freshness | None = None) -> Reply:
+        """With `held`, the host is asked whether that version still holds."""
         session = self._trusting if self._rules.trusts_name(url.raw_host or "") else self._guarded
-        sent_at = time.monotonic()
         try:
-            async with session.get(url, headers=conditions, allow_redirects=False) as response:
-                arrived_at, answered_at = time.time(), time.monotonic()
-                location = body = None
-                if response.status in _REDIRECTS and "Location" in response.headers:
-                    location = read_url(response.headers["Location"], url)
-                elif not (response.status == 304 and conditions):
-                    body = await _read_body(response, max_bytes)
-                headers = {
-                    name: ", ".join(response.headers.getall(name))
-                    for name in freshness.HEADERS
-                    if name in response.headers
-                }
-                return Reply(headers, arrived_at, sent_at, answered_at, location, body)
+            async with asyncio.timeout(deadline - time.monotonic()):
+                return await _exchange(session, url, held)
+        except TimeoutError:
+            problem = f"could not be fetched within {FETCH_TIMEOUT_S:g} seconds"
         except aiohttp.ClientSSLError:
             problem = "could not be fetched: TLS with its host failed"
         except (aiohttp.ClientConnectorError, ValueError) as error:
@@ -114,7 +100,7 @@ def _session(socket_factory: aiohttp.SocketFactoryType | None) -> aiohttp.Client
     )
     return aiohttp.ClientSession(
         connector=connector,
-        headers=_HEADERS,
+        headers=_SENT_HEADERS,
         cookie_jar=aiohttp.DummyCookieJar(),
         trust_env=False,
         auto_decompress=False,
@@ -122,18 +108,35 @@ def _session(socket_factory: aiohttp.SocketFactoryType | None) -> aiohttp.Client
     )
 
 
-async def _read_body(response: aiohttp.ClientResponse, max_bytes: int) -> list[bytes]:
+async def _exchange(session: aiohttp.ClientSession, url: URL, held: Freshness | None) -> Reply:
+    conditions = held.conditions if held else {}
+    sent_at = time.monotonic()
+    async with session.get(url, headers=conditions, allow_redirects=False) as response:
+        unix_now, now = time.time(), time.monotonic()
+        given = response.headers
+        headers = {name: ", ".join(given.getall(name)) for name in HEADERS if name in given}
+        content: list[bytes] | URL | None
+        if response.status in _REDIRECTS and "Location" in given:
+            content = read_url(given["Location"], url)
+        elif response.status == 304 and held and conditions:
+            if not confirms(held, headers):
+                return await _exchange(session, url, None)
+            content, headers = None, held.kept | headers
+        else:
+            content = await _read_body(response)
+        return Reply(content, read_freshness(headers, unix_now, now, now - sent_at))
+
+
+async def _read_body(response: aiohttp.ClientResponse) -> list[bytes]:
     if response.status not in (200, 203):
         raise MediaError(f"could not be fetched: its host answered with status {response.status}")
     if response.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate", "br", "zstd"):
         raise MediaError("could not be fetched: its host compressed the reply without being asked")
-    if (response.content_length or 0) > max_bytes:
-        raise file_too_large(max_bytes)
+    check_file_size(response.content_length or 0)
     pieces = []
     size = 0
     async for piece in response.content.iter_any():
         size += len(piece)
-        if size > max_bytes:
-            raise file_too_large(max_bytes)
+        check_file_size(size)
         pieces.append(piece)
     return pieces

@@ -20,17 +20,18 @@ _LONGEST_S = 2**31
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
-    fresh_for_s: float  # from the reply's arrival; zero or less if it must be confirmed first
+class Freshness:
+    until: float  # monotonic time, after which the reply must be confirmed before each use
     conditions: dict[str, str]  # request headers that ask whether it has changed
     kept: dict[str, str]  # reply headers that still hold after a 304, unless it replaces them
 
 
-def read_terms(headers: Mapping[str, str], arrived_at: float, delay_s: float) -> Terms | None:
-    """None if the reply can never be used again.
+def read_freshness(
+    headers: Mapping[str, str], unix_now: float, now: float, delay_s: float
+) -> Freshness | None:
+    """Of a reply that arrives now and took `delay_s`. None if it can never be used again.
 
-    `headers` has lower-case names, with repeats joined by commas. `arrived_at` is Unix time, and
-    `delay_s` is how long the reply took.
+    `headers` has lower-case names, with repeats joined by commas.
     """
     kept = {name: headers[name] for name in _KEPT if name in headers}
     if sum(map(len, kept.values())) > MAX_KEPT_CHARACTERS:
@@ -40,26 +41,24 @@ def read_terms(headers: Mapping[str, str], arrived_at: float, delay_s: float) ->
     if "no-store" in directives or "private" in directives or "*" in headers.get("vary", ""):
         return None
     date = _time(headers.get("date"))
-    made_at = arrived_at if date is None else date
-    stated_age_s = _seconds(headers.get("age", "0"))
-    age_s = max(
-        arrived_at - made_at, (_LONGEST_S if stated_age_s is None else stated_age_s) + delay_s
-    )
+    made_at = unix_now if date is None else date
+    stated_age_s = _seconds(headers.get("age", "0"), if_malformed=_LONGEST_S)
+    age_s = max(unix_now - made_at, stated_age_s + delay_s)
     fresh_for_s = _lifetime_s(directives, headers.get("expires"), made_at) - age_s
     conditions = _conditions(headers, date)
     if "If-Modified-Since" not in conditions:
         kept.pop("last-modified", None)  # the later date of a 304 must not make it look safe
-    return Terms(fresh_for_s, conditions, kept) if fresh_for_s > 0 or conditions else None
+    return Freshness(now + fresh_for_s, conditions, kept) if fresh_for_s > 0 or conditions else None
 
 
-def confirms(terms: Terms, headers: Mapping[str, str]) -> bool:
+def confirms(held: Freshness, headers: Mapping[str, str]) -> bool:
     """Whether a 304 with these headers is about the version that is held.
 
     Some servers answer 304 for any file that is not newer, such as an older one put back.
     """
     for name in ("etag", "last-modified"):
-        if name in headers and name in terms.kept:
-            return headers[name].removeprefix("W/") == terms.kept[name].removeprefix("W/")
+        if name in headers and name in held.kept:
+            return headers[name].removeprefix("W/") == held.kept[name].removeprefix("W/")
     return True
 
 
@@ -77,7 +76,7 @@ def _lifetime_s(directives: Mapping[str, str], expires: str | None, made_at: flo
         return 0
     for name in ("s-maxage", "max-age"):
         if name in directives:
-            return _seconds(directives[name]) or 0
+            return _seconds(directives[name], if_malformed=0)
     expires_at = _time(expires)
     return 0 if expires_at is None else expires_at - made_at
 
@@ -92,8 +91,8 @@ def _conditions(headers: Mapping[str, str], date: float | None) -> dict[str, str
     return {}
 
 
-def _seconds(text: str) -> float | None:
-    return min(float(text), _LONGEST_S) if text.isascii() and text.isdigit() else None
+def _seconds(text: str, if_malformed: float) -> float:
+    return min(float(text), _LONGEST_S) if text.isascii() and text.isdigit() else if_malformed
 
 
 def _time(text: str | None) -> float | None:

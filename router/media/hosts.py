@@ -4,30 +4,15 @@ import re
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
 
-# Spelled out, because what `ipaddress` calls global differs between patch releases of Python.
-_NOT_PUBLIC = tuple(
-    ip_network(text)
-    for text in (
-        "0.0.0.0/8",
-        "10.0.0.0/8",
-        "100.64.0.0/10",
-        "127.0.0.0/8",
-        "168.63.129.16/32",  # Azure's platform services, inside every virtual network
-        "169.254.0.0/16",
-        "172.16.0.0/12",
-        "192.0.0.0/24",
-        "192.0.2.0/24",
-        "192.88.99.0/24",
-        "192.168.0.0/16",
-        "198.18.0.0/15",
-        "198.51.100.0/24",
-        "203.0.113.0/24",
-        "224.0.0.0/3",  # multicast, reserved and broadcast
-        "2001::/23",  # includes Teredo tunnels
-        "2001:db8::/32",
-        "2002::/16",  # 6to4 tunnels
-        "3fff::/20",
-    )
+# What `ipaddress` calls global, in all or in some patch releases of Python, and is not public.
+_NOT_PUBLIC = (
+    ip_network("168.63.129.16/32"),  # Azure's platform services, inside every virtual network
+    ip_network("192.0.0.0/24"),  # protocol assignments
+    ip_network("192.88.99.0/24"),  # 6to4 relays
+    ip_network("224.0.0.0/4"),  # multicast
+    ip_network("2001::/23"),  # includes Teredo tunnels
+    ip_network("2002::/16"),  # 6to4 tunnels
+    ip_network("3fff::/20"),  # documentation
 )
 _GLOBAL_UNICAST = IPv6Network("2000::/3")
 _NAT64 = IPv6Network("64:ff9b::/96")
@@ -70,17 +55,10 @@ def _normal_name(name: str) -> str:
     return name.lower().removesuffix(".")
 
 
-def _destination(address: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
-    """Where packets end up: some IPv6 addresses stand for an IPv4 address."""
-    if isinstance(address, IPv6Address) and (address.ipv4_mapped or address in _NAT64):
-        return IPv4Address(address.packed[-4:])
-    return address
-
-
 def _is_public(address: IPv4Address | IPv6Address) -> bool:
     if isinstance(address, IPv6Address) and address not in _GLOBAL_UNICAST:
         return False
-    return not any(address in network for network in _NOT_PUBLIC)
+    return address.is_global and not any(address in network for network in _NOT_PUBLIC)
 
 
 class HostRules:
@@ -96,10 +74,11 @@ class HostRules:
     def permits_address(self, text: str) -> bool:
         """Only the standard spellings pass: the system reads 0x7f.1 as an address too."""
         try:
-            address = ip_address(text)
+            address = destination = ip_address(text)
         except ValueError:
             return False
-        destination = _destination(address)
+        if isinstance(address, IPv6Address) and (address.ipv4_mapped or address in _NAT64):
+            destination = IPv4Address(address.packed[-4:])  # where its packets end up
         return _is_public(destination) or any(
             address in network or destination in network for network in self._networks
         )

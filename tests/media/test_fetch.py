@@ -9,10 +9,11 @@ import pytest
 import trustme
 from aiohttp import web
 
+from router.media import errors, fetch
 from router.media import store as store_module
 from router.media.fetch import read_url
 from router.media.store import MediaError
-from tests.media.samples import png, ppm
+from tests.media.samples import inline, png, ppm
 
 FRESH = {"Cache-Control": "max-age=600"}
 LAST_YEAR = "Mon, 01 Jan 2024 00:00:00 GMT"
@@ -101,6 +102,28 @@ async def test_an_evicted_image_is_fetched_whole(make_store, origin):
     await pixels_at(store, origin.serve(png(2), path="/other"))
     assert await pixels_at(store, url) == ppm(1)
     assert "If-None-Match" not in origin.requests[2].headers
+
+
+async def test_an_image_that_is_evicted_before_its_304_is_fetched_whole(make_store, origin):
+    store = make_store(max_bytes=2 * len(ppm()) - 1)
+
+    async def evict_and_confirm(request):
+        if "If-None-Match" not in request.headers:
+            return web.Response(body=png(1), headers={"ETag": '"a"'})
+        store.release(await store.acquire(inline(png(2)), b""))
+        return web.Response(status=304)
+
+    url = origin.serve(evict_and_confirm)
+    assert [await pixels_at(store, url) for _ in range(2)] == [ppm(1), ppm(1)]
+    assert [store.counts[count] for count in ("fetched", "revalidated")] == [2, 0]
+
+
+async def test_a_download_follows_redirects_and_keeps_nothing(store, origin):
+    origin.serve(b"a video", FRESH)
+    url = origin.serve(status=302, headers={"Location": "/image"}, path="/go")
+    async with store.download(url) as file:
+        assert b"".join(file) == b"a video"
+    assert (store.size_bytes, store.counts["fetched"]) == (0, 1)
 
 
 async def test_the_url_table_is_bounded(make_store, origin, monkeypatch):
@@ -233,11 +256,12 @@ async def test_bad_replies(store, origin, monkeypatch, reply, problem):
         request.transport.close()
         return web.Response()
 
-    monkeypatch.setattr(store_module, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(errors, "MAX_FILE_BYTES", 1000)
     assert problem in await problem_of(store, origin.serve(write_raw))
 
 
 async def test_a_silent_host_is_given_up(store, origin, monkeypatch):
-    monkeypatch.setattr(store_module, "FETCH_TIMEOUT_S", 0.05)
+    for module in (store_module, fetch):
+        monkeypatch.setattr(module, "FETCH_TIMEOUT_S", 0.05)
     origin.may_answer.clear()
     assert "within 0.05 seconds" in await problem_of(store, origin.serve(png()))

@@ -2,7 +2,7 @@ from email.utils import formatdate
 
 import pytest
 
-from router.media.freshness import read_terms
+from router.media.freshness import read_freshness
 
 NOW = 1_800_000_000
 
@@ -36,11 +36,11 @@ def date(offset_s):
     ],
 )
 def test_lifetime(headers, fresh_for_s):
-    assert max(0, read_terms({"etag": '"a"', **headers}, NOW, 0).fresh_for_s) == fresh_for_s
+    assert max(0, read_freshness({"etag": '"a"', **headers}, NOW, 0, 0).until) == fresh_for_s
 
 
 def test_time_in_transit_counts_as_age():
-    assert read_terms({"cache-control": "max-age=60", "age": "10"}, NOW, 5).fresh_for_s == 45
+    assert read_freshness({"cache-control": "max-age=60", "age": "10"}, NOW, 0, 5).until == 45
 
 
 @pytest.mark.parametrize(
@@ -56,10 +56,10 @@ def test_time_in_transit_counts_as_age():
     ],
 )
 def test_replies_that_are_never_reused(headers):
-    assert read_terms(headers, NOW, 0) is None
+    assert read_freshness(headers, NOW, 0, 0) is None
 
 
 def test_an_etag_is_preferred_to_a_date():
     dated = {"last-modified": date(-1), "date": date(0)}
-    assert read_terms(dated, NOW, 0).conditions == {"If-Modified-Since": date(-1)}
-    assert read_terms(dated | {"etag": '"a"'}, NOW, 0).conditions == {"If-None-Match": '"a"'}
+    assert read_freshness(dated, NOW, 0, 0).conditions == {"If-Modified-Since": date(-1)}
+    assert read_freshness(dated | {"etag": '"a"'}, NOW, 0, 0).conditions == {"If-None-Match": '"a"'}

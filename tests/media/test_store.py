@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from router.media import codec
+from router.media import codec, concurrency, errors
 from router.media import store as store_module
 from router.media.store import COUNTS, MediaError
 from tests.media.samples import inline, png, ppm
@@ -95,7 +95,7 @@ async def test_replicas_agree_on_the_uuid_but_not_the_token(make_store):
     ],
 )
 async def test_bad_images_are_refused_and_not_kept(make_store, monkeypatch, source, problem):
-    monkeypatch.setattr(store_module, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(errors, "MAX_FILE_BYTES", 1000)
     store = make_store(max_bytes=500)
     with pytest.raises(MediaError, match=problem) as caught:
         await store.acquire(source, b"")
@@ -126,6 +126,14 @@ async def test_pinned_images_stay(store_of_two):
     store_of_two.release(two)
     await store_of_two.acquire(inline(png(3)), b"")
     assert store_of_two.by_token(one.token) is one
+
+
+async def test_images_that_race_for_the_last_room_never_share_it(make_store):
+    store = make_store(max_bytes=2 * SIZE - 1)
+    calls = [start(store, inline(png(seed))) for seed in range(8)]
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    [image] = [one for one in results if not isinstance(one, MediaError)]
+    assert (store.by_token(image.token), image.pins, store.size_bytes) == (image, 1, SIZE)
 
 
 async def test_a_fetch_outlives_the_caller_that_began_it(store, origin):
@@ -198,7 +206,7 @@ async def test_a_stale_reply_is_not_shared_with_a_caller_that_came_after_it(
 @pytest.mark.parametrize("limit", ["MAX_DOWNLOADS", "MAX_CALLERS"])
 async def test_loads_in_flight_are_bounded(make_store, origin, monkeypatch, limit):
     monkeypatch.setattr(store_module, limit, 1)
-    monkeypatch.setattr(store_module, "QUEUE_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(concurrency, "QUEUE_TIMEOUT_S", 0.01)
     store = make_store()
     origin.may_answer.clear()
     first = start(store, origin.serve(png()))

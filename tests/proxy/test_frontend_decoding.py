@@ -221,7 +221,7 @@ async def test_a_requests_pixels_are_limited_with_repeats_counted(start, monkeyp
     refused = await router.post(asking(first, repeat, repeat, repeat))
     assert (refused.status, "takes the request past" in refused.error) == (400, True)
     await router.drained()
-    assert [one.pins for one in router.inside.parts.gallery.store._shelf.by_token.values()] == [0]
+    assert [one.pins for one in router.inside.parts.gallery.store._images.by_token.values()] == [0]
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,15 @@
 import difflib
 import json
 import re
-from collections.abc import Hashable, Mapping
-from typing import Any, get_args
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 Location = tuple[int | str, ...]
+Model = TypeVar("Model", bound=BaseModel)
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_]\w*)\})?", re.ASCII)
 # In flow style a reference's braces would be syntax, so private characters stand in for them.
@@ -93,17 +94,30 @@ def parse_yaml(given: str | bytes, source: str, variables: Variables | None = No
         raise YamlError(f"{source} is not YAML in UTF-8") from None
 
 
-def first_mistake(error: ValidationError) -> ErrorDetails:
-    """An unknown key is the likeliest reason for a missing one."""
-    return min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
-
-
 def key_name(location: Location) -> str:
     parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
     return "".join(parts).removeprefix(".")
 
 
-def describe_mistake(error: ErrorDetails, model: type[BaseModel], where: str) -> str:
+def validate(
+    model: type[Model],
+    given: object,
+    name_of: Callable[[Location], str],
+    variables: Variables | None = None,
+) -> Model:
+    """Raises YamlError. `name_of` says where the operator wrote the value at a location."""
+    try:
+        return model.model_validate(given)
+    except ValidationError as errors:
+        # An unknown key is the likeliest reason for a missing one.
+        error = min(errors.errors(), key=lambda one: one["type"] != "extra_forbidden")
+    value = error["input"]
+    if variables and isinstance(value, str) and (written := variables.written.get(value)):
+        error["input"], error["msg"] = written, error["msg"].replace(repr(value), repr(written))
+    raise YamlError(f"{name_of(error['loc'])} {_describe(error, model)}".strip())
+
+
+def _describe(error: ErrorDetails, model: type[BaseModel]) -> str:
     location = error["loc"]
     if error["type"] == "extra_forbidden":
         known = _keys_under(model, location[:-1])
@@ -112,17 +126,17 @@ def describe_mistake(error: ErrorDetails, model: type[BaseModel], where: str) ->
         section, dot, rest = str(location[-1]).partition(".")
         if dot and section in known:
             advice = f"nest it, as in `{section}: {{{rest}: ...}}`"
-        return f"{where} is not a setting; {advice}"
+        return f"is not a setting; {advice}"
     if error["type"] == "model_type":
-        return f"{where} must be a mapping with the keys {', '.join(_keys_under(model, location))}"
+        return f"must be a mapping with the keys {', '.join(_keys_under(model, location))}"
     if error["type"] == "missing":
-        return f"{where} is missing"
+        return "is missing"
     problem = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
     name = key_name(location)
     may_be_secret = "api_key" in name or name.startswith("tenants") or "@" in str(error["input"])
     if isinstance(error["input"], str) and not may_be_secret:
         problem += f" (got {error['input']!r})"
-    return f"{where} {problem[0].lower()}{problem[1:]}".strip()
+    return problem[0].lower() + problem[1:]
 
 
 def _keys_under(model: type[BaseModel], location: Location) -> list[str]:

@@ -22,7 +22,7 @@ from router.admin.stats import (
 )
 from router.cache.backend import SKIP_REASONS
 from router.cache.prediction import CAUSES
-from router.fleet.discovery import KINDS, Census
+from router.fleet.discovery import KINDS, Discovery
 from router.fleet.fleet import Fleet
 from router.fleet.rank import Rank
 from router.media.store import COUNTS, MediaStore
@@ -107,7 +107,7 @@ class RouterMetrics(Collector):
         planner: Planner,
         dispatcher: Dispatcher,
         store: MediaStore | None,
-        census: Census,
+        census: Discovery,
         can_serve: Callable[[], bool],
     ) -> None:
         self._stats = stats

@@ -7,18 +7,10 @@ from pathlib import Path
 from typing import Any, get_origin
 
 import click
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import BaseModel
 
 from router.settings import TENANTS_EXAMPLE, Settings
-from router.yamlfile import (
-    Variables,
-    YamlError,
-    describe_mistake,
-    first_mistake,
-    key_name,
-    parse_yaml,
-)
+from router.yamlfile import Location, Variables, YamlError, key_name, parse_yaml, validate
 
 PREFIX = "WARMROUTE_"
 Key = tuple[str, ...]
@@ -39,26 +31,27 @@ def load_settings(
     flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None
 ) -> Settings:
     variables = Variables(environment)
+    sources: dict[Key, str] = {}  # the variable or flag that set each key
+
+    def name_of(location: Location) -> str:
+        name = key_name(tuple(variables.written.get(part, part) for part in location))
+        named = (source for key, source in sources.items() if location[: len(key)] == key)
+        return next(named, f"{file}: {name}".strip() if file else name)
+
     try:
         values = _read_file(file, variables) if file else {}
-        overrides = [*_from_environment(environment, variables), *_from_flags(flags)]
+        for key, value, source in [*_from_environment(environment, variables), *_from_flags(flags)]:
+            section = values
+            for name in key[:-1]:
+                if section.get(name) is None:
+                    section[name] = {}
+                elif not isinstance(section[name], dict):
+                    raise ConfigError(f"{file}: {name} must be a mapping")
+                section = section[name]
+            section[key[-1]], sources[key] = value, source
+        return validate(Settings, values, name_of, variables)
     except YamlError as error:
         raise ConfigError(str(error)) from None
-    sources: dict[Key, str] = {}
-    for key, value, source in overrides:
-        section = values
-        for name in key[:-1]:
-            if section.get(name) is None:
-                section[name] = {}
-            elif not isinstance(section[name], dict):
-                raise ConfigError(f"{file}: {name} must be a mapping")
-            section = section[name]
-        section[key[-1]] = value
-        sources[key] = source
-    try:
-        return Settings.model_validate(values)
-    except ValidationError as error:
-        raise ConfigError(_describe(first_mistake(error), sources, file, variables)) from None
 
 
 def setting_keys(model: type[BaseModel] = Settings, above: Key = ()) -> Iterator[tuple[Key, Any]]:
@@ -130,20 +123,7 @@ def _read_file(file: Path, variables: Variables) -> dict[str, Any]:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from None
     if values is not None and not isinstance(values, dict):
         raise ConfigError(f"{file} must be a mapping of keys to values, such as `port: 8000`")
+    if values and "api_key" in values:
+        advice = f"give each client a key, as `{TENANTS_EXAMPLE}`"
+        raise ConfigError(f"{file}: api_key is not a setting; {advice}")
     return values or {}
-
-
-def _describe(
-    error: ErrorDetails, sources: dict[Key, str], file: Path | None, variables: Variables
-) -> str:
-    location, given = error["loc"], error["input"]
-    name = key_name(tuple(variables.written.get(part, part) for part in location))
-    where = f"{file}: {name}".strip() if file else name
-    if location == ("api_key",):
-        return f"{where} is not a setting; give each client a key, as `{TENANTS_EXAMPLE}`"
-    if isinstance(given, str) and (written := variables.written.get(given)):
-        error["input"], error["msg"] = written, error["msg"].replace(repr(given), repr(written))
-    for key, source in sources.items():
-        if location[: len(key)] == key:
-            where = source
-    return describe_mistake(error, Settings, where)

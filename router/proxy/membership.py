@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 
-from router.fleet.discovery import Census
+from router.fleet.discovery import Discovery
 from router.fleet.notices import log
 from router.proxy.parts import Parts
 from router.render.pool import RenderPool
@@ -14,7 +14,7 @@ FIRST_PROBES_S = 3.0
 
 
 class Membership:
-    def __init__(self, census: Census, parts: Parts, pool: RenderPool) -> None:
+    def __init__(self, census: Discovery, parts: Parts, pool: RenderPool) -> None:
         self._census = census
         self._parts = parts
         self._pool = pool

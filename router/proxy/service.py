@@ -22,7 +22,7 @@ from router.admin.stats import Stats
 from router.cache.index import CacheIndex
 from router.fleet.backend import Intervals
 from router.fleet.client import bearer, open_session
-from router.fleet.discovery import Census
+from router.fleet.discovery import Discovery
 from router.fleet.fleet import Fleet
 from router.fleet.notices import Notices
 from router.fleet.upstream import Upstream
@@ -63,7 +63,7 @@ async def running_router(
     async with contextlib.AsyncExitStack() as stack:
         intervals = intervals or Intervals()
         parts, pool = await _start_parts(stack, settings, intervals)
-        census = Census(settings, intervals.probe_s)
+        census = Discovery(settings, intervals.probe_s)
         stack.push_async_callback(census.close)
         membership = Membership(census, parts, pool)
         stack.push_async_callback(membership.close)
@@ -102,7 +102,7 @@ async def running_router(
 
 
 def _state(
-    parts: Parts, pool: RenderPool, census: Census, request: web.BaseRequest
+    parts: Parts, pool: RenderPool, census: Discovery, request: web.BaseRequest
 ) -> dict[str, Any]:
     """Probes ask with no key, so the lack of one only hides the decisions."""
     tenant = None

@@ -9,32 +9,17 @@ from router.fleet.discovery.source import DiscoveryError, Listings
 from router.settings import BackendSettings
 
 
-class DnsSource:
-    kind = "dns"
-
-    def __init__(self, pattern: BackendSettings, poll_s: float) -> None:
-        self._pattern = pattern
-        self._name = URL(pattern.url).raw_host or ""
-        self._poll_s = poll_s
-
-    async def listings(self) -> Listings:
-        while True:
-            yield [self._at(address) for address in await self._resolve()]
-            await asyncio.sleep(self._poll_s)
-
-    async def _resolve(self) -> list[str]:
+async def watch(pattern: BackendSettings, poll_s: float) -> Listings:
+    name = URL(pattern.url).raw_host or ""
+    while True:
         try:
-            found = await resolve(self._name)
+            found = await resolve(name)
         except (OSError, UnicodeError):
-            raise DiscoveryError(f"{self._name} does not resolve; check discovery.dns") from None
+            raise DiscoveryError(f"{name} does not resolve; check discovery.dns") from None
         # A server with an address of each family would be taken for two.
-        return sorted({address for address in found if ":" not in address} or set(found))
-
-    def _at(self, address: str) -> BackendSettings:
-        moved = {"url": _with_host(self._pattern.url, address)}
-        if self._pattern.ec_events:
-            moved["ec_events"] = _with_host(self._pattern.ec_events, address)
-        return self._pattern.model_copy(update=moved)
+        addresses = {address for address in found if ":" not in address} or set(found)
+        yield [_server_at(address, pattern) for address in sorted(addresses)]
+        await asyncio.sleep(poll_s)
 
 
 async def resolve(name: str) -> list[str]:
@@ -42,5 +27,7 @@ async def resolve(name: str) -> list[str]:
     return [str(address[0]) for *_, address in found]
 
 
-def _with_host(url: str, host: str) -> str:
-    return str(URL(url).with_host(host)).rstrip("/")
+def _server_at(address: str, pattern: BackendSettings) -> BackendSettings:
+    urls = pattern.model_dump(include={"url", "ec_events"}, exclude_none=True)
+    moved = {key: str(URL(url).with_host(address)).rstrip("/") for key, url in urls.items()}
+    return pattern.model_copy(update=moved)

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections import Counter
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ import aiohttp
 import msgspec
 from kubernetes_asyncio import client, config
 
-from router.fleet.client import NETWORK_ERRORS
 from router.fleet.discovery.pods import Metadata, Pod, server_in
 from router.fleet.discovery.source import DiscoveryError, Listings, SetupError
 from router.fleet.notices import log
@@ -37,28 +37,24 @@ class _Refusal(msgspec.Struct):
     message: str = ""
 
 
-class KubernetesSource:
-    kind = "kubernetes"
-
-    def __init__(
-        self, settings: KubernetesSettings, pause_s: float, on_bad_pod: Callable[[], None]
-    ) -> None:
+class PodWatcher:
+    def __init__(self, settings: KubernetesSettings, pause_s: float, errors: Counter[str]) -> None:
         self._settings = settings
-        self._selector = settings.selector or ""
         self._pause_s = pause_s
-        self._on_bad_pod = on_bad_pod
+        self._errors = errors
         self._servers: dict[str, BackendSettings] = {}  # by pod name
         self._problems: dict[str, str] = {}
 
-    async def listings(self) -> Listings:
+    async def watch(self) -> Listings:
         while True:
-            # Anew each time, since tokens rotate.
-            access, home = await _credentials()
+            access, home = await _credentials()  # anew each time, since tokens rotate
             namespace = self._settings.namespace or home
             try:
                 async with client.ApiClient(access) as api:
-                    version = await self._list(api, namespace)
-                    async with self._ask(api, namespace, watch_from=version) as reply:
+                    async with self._ask(api, namespace) as reply:
+                        listed = msgspec.json.decode(await reply.read(), type=_PodList)
+                    self._replace(listed.items or [])
+                    async with self._ask(api, namespace, listed.metadata.resource_version) as reply:
                         yield list(self._servers.values())
                         async for line in reply.content:
                             change = msgspec.json.decode(line, type=_Change)
@@ -67,20 +63,17 @@ class KubernetesSource:
                             pod = msgspec.json.decode(change.object, type=Pod)
                             self._note(pod, is_gone=change.type == "DELETED")
                             yield list(self._servers.values())
-            except (*NETWORK_ERRORS, msgspec.DecodeError) as error:
+            except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
                 problem = f"the Kubernetes API at {access.host} {_describe(error)}"
                 raise DiscoveryError(problem) from None
             await asyncio.sleep(self._pause_s)
 
-    async def _list(self, api: client.ApiClient, namespace: str) -> str:
-        async with self._ask(api, namespace) as reply:
-            listed = msgspec.json.decode(await reply.read(), type=_PodList)
-        pods = {pod.metadata.name: pod for pod in listed.items or ()}
+    def _replace(self, pods: list[Pod]) -> None:
+        names = {pod.metadata.name for pod in pods}
         self._servers = {}
-        self._problems = {name: text for name, text in self._problems.items() if name in pods}
-        for pod in pods.values():
+        self._problems = {name: text for name, text in self._problems.items() if name in names}
+        for pod in pods:
             self._note(pod)
-        return listed.metadata.resource_version
 
     def _note(self, pod: Pod, is_gone: bool = False) -> None:
         name = pod.metadata.name
@@ -91,7 +84,7 @@ class KubernetesSource:
                 self._servers[name] = server
         except ValueError as error:
             self._problems[name] = str(error)
-            self._on_bad_pod()
+            self._errors["kubernetes"] += 1
             if str(error) != told:
                 log.warning("Pod %s gets no traffic: %s", name, error)
 
@@ -105,7 +98,10 @@ class KubernetesSource:
             options["_request_timeout"] = WATCH_S + PATIENCE_S
         # The raw reply, since the library's own models would hold up the event loop.
         reply: Any = await client.CoreV1Api(api).list_namespaced_pod(
-            namespace, label_selector=self._selector, _preload_content=False, **options
+            namespace,
+            label_selector=self._settings.selector or "",
+            _preload_content=False,
+            **options,
         )
         async with reply:
             if reply.status != 200:

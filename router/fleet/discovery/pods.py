@@ -1,11 +1,10 @@
 """What a pod says about the server in it."""
 
 import msgspec
-from pydantic import ValidationError
 from yarl import URL
 
 from router.settings import BackendSettings
-from router.yamlfile import describe_mistake, first_mistake
+from router.yamlfile import validate
 
 ROLE = "warmroute/role"
 PORT = "warmroute/port"
@@ -50,12 +49,7 @@ def server_in(pod: Pod, default_port: int) -> BackendSettings | None:
         "max_num_batched_tokens": pod.metadata.annotations.get(BUDGET),
         "ec_events": events_port and f"tcp://{host}:{events_port}",
     }
-    try:
-        return BackendSettings.model_validate(given)
-    except ValidationError as error:
-        mistake = first_mistake(error)
-        where = _SET_BY.get(str(mistake["loc"][0]), "its address")
-        raise ValueError(describe_mistake(mistake, BackendSettings, where)) from None
+    return validate(BackendSettings, given, lambda key: _SET_BY.get(str(key[0]), "its address"))
 
 
 def _port(pod: Pod, annotation: str) -> int | None:

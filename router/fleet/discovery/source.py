@@ -1,11 +1,11 @@
 """What every source of servers offers."""
 
-from collections.abc import AsyncGenerator
-from typing import Protocol
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass, field
 
 from router.settings import BackendSettings
 
-KINDS = ("file", "dns", "kubernetes")
 Listings = AsyncGenerator[list[BackendSettings], None]
 
 
@@ -17,8 +17,10 @@ class SetupError(DiscoveryError):
     """Waiting will not mend it, so a router that is only starting gives up."""
 
 
-class Source(Protocol):
+@dataclass(slots=True)
+class Source:
     kind: str
-
-    def listings(self) -> Listings:
-        """All of its servers, now and whenever they may have changed. Raises DiscoveryError."""
+    watch: Callable[[], Listings]  # all of its servers, now and whenever they may have changed
+    servers: list[BackendSettings] = field(default_factory=list)
+    error: DiscoveryError | None = None
+    answered: asyncio.Event = field(default_factory=asyncio.Event)

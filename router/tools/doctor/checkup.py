@@ -14,7 +14,7 @@ from router.proxy.service import client_tls
 from router.settings import TENANTS_EXAMPLE, BackendSettings, Settings
 from router.tools.doctor.agreement import check_agreement, distinct, usual_renderer
 from router.tools.doctor.budgets import check_budgets
-from router.tools.doctor.census import find_servers
+from router.tools.doctor.discovery import find_servers
 from router.tools.doctor.findings import Finding, Report
 from router.tools.doctor.probe import Probe, Served
 from router.tools.doctor.renders import Renders, check_trust

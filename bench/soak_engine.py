@@ -59,10 +59,12 @@ class SoakEngine(MockBackend):
 
     async def _generate(self, seen: Seen) -> web.StreamResponse:
         body, path = seen.json, seen.request.path
-        name, seconds, usage = body["request_id"], body["metadata"]["seconds"], self._compute(body)
+        # The router's canary has neither.
+        name, seconds = body.get("request_id", "canary"), body.get("metadata", {}).get("seconds", 0)
+        usage = self._compute(body)
         self._running += 1
         try:
-            if not body["stream"]:
+            if not body.get("stream"):
                 await asyncio.sleep(seconds)
                 return web.json_response(generation(path, name, TEXT, *usage)[0])
             reply = web.StreamResponse(headers=SSE)

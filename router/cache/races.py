@@ -24,11 +24,14 @@ class Writer:
 
     def may_store(self, key: bytes, blocks: int, geometry: Geometry) -> bool:
         """Whether its prompt has, or may have, the leading `blocks` of `key`."""
-        known = min(blocks, geometry.full_blocks(self.prompt.known_tokens))
-        if known < blocks and self.prompt.exact:
+        prompt = self.prompt
+        # Where an estimate leaves its borrowed layout is interpolated, and may be too far on.
+        sure_tokens = prompt.known_tokens if prompt.exact else prompt.known_tokens // 2
+        known = min(blocks, geometry.full_blocks(sure_tokens))
+        if known < blocks and prompt.exact:
             return False
         start = memoryview(key)[: known * geometry.block_tokens * TOKEN_BYTES]
-        return not known or layout_key(self.prompt.layout, geometry).startswith(start)
+        return not known or layout_key(prompt.layout, geometry).startswith(start)
 
 
 class Writers:

@@ -164,6 +164,15 @@ def test_a_settled_request_may_have_been_overtaken_by_one_whose_client_left(rig)
     assert not forecast.stayed_exact()
 
 
+@pytest.mark.parametrize(("borrowed", "is_exact"), [(BRANCH, False), (OTHER, True)])
+def test_an_estimate_may_leave_its_borrowed_layout_before_its_known_part_ends(
+    rig, borrowed, is_exact
+):
+    rig.store(P, stop=4)
+    rig.send(Prompt(borrowed, len(borrowed) - 1, 10 * BLOCK, False))
+    assert rig.send(P).stayed_exact() == is_exact
+
+
 def test_nothing_overtakes_a_computed_prompt(rig):
     forecast = rig.send(P)
     forecast.note_computed(rig.now)

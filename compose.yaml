@@ -1,4 +1,4 @@
-# A router, two simulated engines under load, Prometheus and Grafana. See docs/deployment.md.
+# A router, two simulated engines under load, Prometheus and Grafana. See docs/deploy.md.
 name: warmroute
 
 x-simulated: &simulated

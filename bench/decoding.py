@@ -1,4 +1,4 @@
-"""What frontend decoding saves a repeated request. docs/multimodal.md has the method."""
+"""What frontend decoding saves a repeated request. bench/README.md has the method."""
 
 import asyncio
 import io

@@ -19,7 +19,7 @@ from typing import Any
 import msgpack
 import orjson
 
-from bench.rig.report import Panel, plot, print_table, progress
+from bench.rig.report import print_table, progress
 from router.cache.backend import BackendCache
 from router.cache.index import CacheIndex
 from router.protocol.events import decode_batch
@@ -268,21 +268,6 @@ def main() -> None:
     long = base.matches["long document"]
     rows.append(("10x prompt", f"{base.blocks:,}", _beside(long.packed, long.orjson), "", ""))
     print_table(["Size", "Blocks", "Match", "Ingest per block", "Memory per block"], rows)
-    ours, theirs = "warmroute", "yardstick: orjson parse, msgpack decode"
-    matching = {
-        name: {ours: match.packed, "with packing": match.with_packing, theirs: match.orjson}
-        for name, match in target.matches.items()
-    }
-    ingest = {name: {ours: r.ingest_us, theirs: r.msgpack_us} for name, r in scales.items()}
-    memory = {name: {ours: r.bytes_per_block} for name, r in scales.items()}
-    plot(
-        "index",
-        [
-            Panel("Match 32k tokens, 64 backends, 2M blocks (µs)", matching),
-            Panel("Ingest per block (µs)", ingest, "{:.2f}"),
-            Panel("Memory per block (bytes)", memory),
-        ],
-    )
 
 
 if __name__ == "__main__":

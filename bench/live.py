@@ -1,4 +1,4 @@
-"""Hit rate and TTFT against vllm-router. docs/performance.md has the method."""
+"""Hit rate and TTFT against vllm-router. bench/README.md has the method."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from statistics import fmean
 
 import click
 
-from bench.rig.report import Panel, plot, print_table, progress
+from bench.rig.report import print_table, progress
 from bench.rig.servers import (
     REAL_BLOCK_TOKENS,
     SIMULATED_BLOCK_TOKENS,
@@ -112,7 +112,7 @@ def on_simulated_engines(logs: Path, scale: float, seed: int) -> None:
             with simulated_engines(SIMULATED_ENGINES, cache_tokens, logs) as engines:
                 outcome = _step(name, _seeded(traffic, seed), engines, False, logs, scale)
             outcomes.setdefault(traffic.workload.name, {})[name] = [outcome]
-    _report(outcomes, "live-simulated" if scale == 1 else None, "simulated engines")
+    _report(outcomes)
 
 
 def on_real_engines(logs: Path, scale: float, seed: int) -> None:
@@ -128,20 +128,17 @@ def on_real_engines(logs: Path, scale: float, seed: int) -> None:
                     for engine in engines:
                         engine.reset_prefix_cache()
                     by_router[name].append(_step(name, seeded, engines, True, logs, scale))
-    _report(outcomes, "live-real" if scale == 1 else None, "real vLLM")
+    _report(outcomes)
 
 
-def _report(outcomes: Outcomes, plot_name: str | None, engines: str) -> None:
+def _report(outcomes: Outcomes) -> None:
     rows = []
-    hits: dict[str, dict[str, float]] = {workload: {} for workload in outcomes}
-    means: dict[str, dict[str, float]] = {workload: {} for workload in outcomes}
     for workload, by_router in outcomes.items():
         ours = [one.ttft_s.mean for one in by_router["warmroute"]]
         for name in ROUTERS:
             runs = by_router[name]
-            hits[workload][name] = hit_rate = fmean(one.hit_rate for one in runs)
+            hit_rate = fmean(one.hit_rate for one in runs)
             theirs = [one.ttft_s.mean for one in runs]
-            means[workload][name] = fmean(theirs) / fmean(ours)
             times_s = [theirs, [one.ttft_s.p50 for one in runs], [one.ttft_s.p95 for one in runs]]
             times = (f"{1000 * fmean(seconds):,.0f}" for seconds in times_s)
             requests = sum(one.requests for one in runs)
@@ -149,12 +146,6 @@ def _report(outcomes: Outcomes, plot_name: str | None, engines: str) -> None:
             rows.append([workload, name, f"{requests}", f"{hit_rate:.1%}", *times, led])
     head = ["Workload", "Router", "Requests", "Hit rate", "Mean TTFT, ms", "p50", "p95"]
     print_table([*head, "Seeds won by warmroute"], rows)
-    if plot_name:
-        panels = [
-            Panel(f"Hit rate, {engines}", hits, "{:.0%}"),
-            Panel("Mean TTFT, relative to warmroute", means, "{:.2f}x"),
-        ]
-        plot(plot_name, panels)
 
 
 def with_and_without_tensors(logs: Path, scale: float, seed: int) -> None:
@@ -198,7 +189,7 @@ PARTS = {
     "--time-scale",
     default=1.0,
     type=click.FloatRange(0.1),
-    help="Multiplies the length of each step. Only 1 writes the plots.",
+    help="Multiplies the length of each step.",
 )
 @click.option("--seed", default=0, help="Of the lengths and arrival times; the first, if several.")
 def main(parts: Sequence[str], time_scale: float, seed: int) -> None:

@@ -1,4 +1,4 @@
-"""The data path on one core, against vllm-router. docs/performance.md has the method."""
+"""The data path on one core, against vllm-router. bench/README.md has the method."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ import click
 import uvloop
 
 from bench.rig import load
-from bench.rig.report import Panel, percentile, plot, print_table, progress
+from bench.rig.report import percentile, print_table, progress
 from bench.rig.servers import Peer, Program, Warmroute, log_folder
 from bench.rig.stub import Stub
 
@@ -102,16 +102,6 @@ class Results:
                 ],
             )
 
-    def plot(self) -> None:
-        bodies = {RATES[case][0]: self.median(case, "per_s") for case in RATES if case != "streams"}
-        p99_ms = {name: 1000 * percentile(times, 0.99) for name, times in self.health_s.items()}
-        panels = [
-            Panel("Requests a second on one core", bodies),
-            Panel("Stream chunks a second", {"500 streams": self.median("streams", "per_s")}),
-            Panel("/health p99, ms", {"32 MB bodies": p99_ms}, "{:.1f}"),
-        ]
-        plot("proxy", panels)
-
 
 @click.command(context_settings={"show_default": True})
 @click.option("--case", "cases", multiple=True, type=click.Choice(CASES), default=CASES)
@@ -119,7 +109,7 @@ class Results:
 @click.option("--seconds", default=3.0, type=click.FloatRange(0.1), help="Of one measurement.")
 @click.option("--rounds", default=3, type=click.IntRange(1), help="The median is reported.")
 def main(cases: Sequence[str], routers: Sequence[str], seconds: float, rounds: int) -> None:
-    """Measure the data path. Only a run of all cases and routers writes the plot."""
+    """Measure the data path."""
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < 2 or not shutil.which("wrk"):
         raise click.UsageError("this needs two cores, and wrk (apt install wrk)")
@@ -133,8 +123,6 @@ def main(cases: Sequence[str], routers: Sequence[str], seconds: float, rounds: i
                 for name in reversed(routers) if number % 2 else routers:
                     uvloop.run(results.measure(case, name, cores[-1], seconds, logs))
     results.print(routers)
-    if set(cases) == set(CASES) and len(routers) > 1:
-        results.plot()
 
 
 if __name__ == "__main__":

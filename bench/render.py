@@ -1,4 +1,4 @@
-"""What render costs, and how much of it requests wait for. docs/performance.md has the method."""
+"""What render costs, and how much of it requests wait for. bench/README.md has the method."""
 
 import asyncio
 import itertools
@@ -17,7 +17,7 @@ import msgspec
 import uvloop
 
 from bench.rig.probe import health_prober
-from bench.rig.report import Panel, percentile, plot, print_table, progress
+from bench.rig.report import percentile, print_table, progress
 from bench.rig.servers import (
     BenchmarkError,
     Warmroute,
@@ -139,47 +139,43 @@ class _Delays:
         for mode in MODES:
             self._paired_s[kind, mode].append(ttft_s[mode] - ttft_s["direct"])
 
-    def report(self) -> Panel:
+    def report(self) -> None:
         render_s, rows = median(self._render_s), []
-        bars: dict[str, dict[str, float]] = {}
         for (kind, mode), paired_s in self._paired_s.items():
             low_s, middle_s, high_s = quantiles(paired_s)
             own_s = median(self._own_s[kind, mode])
             paired = f"{1000 * middle_s:.1f} ms ({1000 * low_s:.1f} to {1000 * high_s:.1f})"
             own = f"{1000 * own_s:.2f} ms ({own_s / render_s:.1%})"
             rows.append([kind, f"`{mode}`", paired, f"{middle_s / render_s:.1%}", own])
-            bars.setdefault(kind, {})[mode] = 1000 * middle_s
         print(f"One render: {1000 * render_s:.0f} ms. Pairs a row: {len(self._render_s)}.\n")
         header = ["Request", "`render.mode`", "TTFT added, p50 (quartiles)", "Of one render"]
         print_table([*header, "By the router's own metric"], rows)
-        return Panel("TTFT added, p50, ms", bars, "{:.1f}")
 
 
-def delay(engines: Sequence[Server], logs: Path, scale: float) -> Panel:
+def delay(engines: Sequence[Server], logs: Path, scale: float) -> None:
     routers = {
         mode: Warmroute(urls(engines), logs, variables={"WARMROUTE_RENDER_MODE": mode})
         for mode in MODES
     }
 
-    async def measure() -> Panel:
+    async def measure() -> None:
         async with _media() as (session, media_url):
             delays = _Delays(session, routers)
             for number in range(max(1, round(CONVERSATIONS * scale))):
                 progress(f"conversation {number + 1}")
                 await delays.converse(_opening(CHAT, media_url), max(2, round(TURNS * scale)))
-            return delays.report()
+            delays.report()
 
     with running(*routers.values()):
-        return uvloop.run(measure())
+        uvloop.run(measure())
 
 
 def _same(first: Layout, second: Layout) -> bool:
     return len(first.media) == 4 and (first.tokens, first.media) == (second.tokens, second.media)
 
 
-async def flag(url: str, scale: float) -> Panel:
+async def flag(url: str, scale: float) -> None:
     rows = []
-    bars: dict[str, dict[str, float]] = {}
     async with _media() as (session, media_url), health_prober(url) as probe:
         for api in (CHAT, MESSAGES, RESPONSES):
             body = _opening(api, media_url)
@@ -194,7 +190,7 @@ async def flag(url: str, scale: float) -> Panel:
                 while not probes.done():
                     render_s[way].append((await _render(session, url, api, bodies[way]))[0])
                 health_s[way] += await probes
-            render_ms = bars[api.name] = {way: 1000 * median(render_s[way]) for way in bodies}
+            render_ms = {way: 1000 * median(render_s[way]) for way in bodies}
             cells = (
                 [f"{len(replies[way]) / 1e6:.2f}" for way in bodies],
                 [f"{render_ms[way]:.0f}" for way in bodies],
@@ -202,25 +198,21 @@ async def flag(url: str, scale: float) -> Panel:
             )
             rows.append([api.name, *map(" → ".join, cells)])
     print_table(["API", "Reply, MB", "Render p50, ms", "Engine's `/health` p99, ms"], rows)
-    return Panel("One render, p50, ms", bars)
 
 
-def waits(logs: Path, scale: float) -> Panel:
+def waits(logs: Path, scale: float) -> None:
     rows = []
-    bars: dict[str, dict[str, float]] = {}
     for number, traffic in enumerate(MULTI_TURN):
-        name, hit_rates = traffic.workload.name, {}
+        name, hit_rates, waited = traffic.workload.name, {}, {}
         for mode in reversed(MODES) if number % 2 else MODES:
             with simulated_engines(SIMULATED_ENGINES, SIMULATED_CACHE_TOKENS, logs) as engines:
                 router = Warmroute(urls(engines), logs, variables={"WARMROUTE_RENDER_MODE": mode})
                 with running(router):
                     hit_rates[mode] = traffic.send(mode, router.url, "simulated", scale).hit_rate
                     progress(f"  layouts: {router.layouts()}")
-                    bars.setdefault(name, {})[mode] = router.waited_share()
-        bars[name] = {mode: bars[name][mode] for mode in MODES}
-        rows.append([name, f"{bars[name]['auto']:.1%}", *(f"{hit_rates[m]:.1%}" for m in MODES)])
+                    waited[mode] = router.waited_share()
+        rows.append([name, f"{waited['auto']:.1%}", *(f"{hit_rates[m]:.1%}" for m in MODES)])
     print_table(["Workload", "Waited for a render", "Hit rate, `auto`", "Hit rate, `always`"], rows)
-    return Panel("Waited for a render (simulated engines)", bars, "{:.0%}")
 
 
 PARTS = ("flag", "delay", "waits")
@@ -230,19 +222,16 @@ PARTS = ("flag", "delay", "waits")
 @click.option("--part", "parts", multiple=True, type=click.Choice(PARTS), default=PARTS)
 @click.option("--time-scale", default=1.0, type=click.FloatRange(0.1), help="Shortens each part.")
 def main(parts: Sequence[str], time_scale: float) -> None:
-    """Measure render. Only a full run writes the plot."""
-    panels = []
+    """Measure render."""
     with log_folder() as logs:
         if {"flag", "delay"} & set(parts):
             with real_engines(REAL_CACHE_TOKENS, logs) as engines:
                 if "flag" in parts:
-                    panels.append(uvloop.run(flag(engines[0].url, time_scale)))
+                    uvloop.run(flag(engines[0].url, time_scale))
                 if "delay" in parts:
-                    panels.append(delay(engines, logs, time_scale))
+                    delay(engines, logs, time_scale)
         if "waits" in parts:
-            panels.append(waits(logs, time_scale))
-    if len(panels) == len(PARTS) and time_scale == 1:
-        plot("render", panels)
+            waits(logs, time_scale)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Several routers against one, and a rolling restart. docs/performance.md has the method."""
+"""Several routers against one, and a rolling restart. bench/README.md has the method."""
 
 import os
 import signal

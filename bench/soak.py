@@ -1,4 +1,4 @@
-"""A soak under faults: `python -m bench.soak`. docs/failures.md has the method."""
+"""A soak under faults: `python -m bench.soak`. bench/README.md has the method."""
 
 import asyncio
 import itertools

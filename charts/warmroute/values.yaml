@@ -1,4 +1,4 @@
-# docs/deployment.md explains these, and examples/ has whole fleets.
+# docs/deploy.md explains these, and examples/ has whole fleets.
 
 # The start of every object's name. By default it is made from the release's.
 fullnameOverride: ""
@@ -10,7 +10,7 @@ router:
     repository: warmroute
     tag: ""  # the chart's appVersion
     pullPolicy: IfNotPresent
-  # Any setting of docs/configuration.md, except ports, keys and others that have a value here.
+  # Any setting of docs/reference.md, except ports, keys and others that have a value here.
   config:
     log_format: json
   port: 8000

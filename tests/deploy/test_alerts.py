@@ -187,7 +187,7 @@ def test_an_engine_fires_if_it_dies_but_not_if_it_restarts_or_is_removed(tmp_pat
 def test_every_alert_has_a_test_a_runbook_and_a_row_in_the_manual():
     assert {alert for _, alert, _ in FAULTS} | {"EngineDown"} == RULES.keys()
     assert all(rule["annotations"]["runbook"] for rule in RULES.values())
-    manual = (ROOT / "docs/metrics.md").read_text()
+    manual = (ROOT / "docs/deploy.md").read_text()
     assert set(re.findall(r"^\| `Warmroute(\w+)` \| (\w+) \| (\w+) \|", manual, re.M)) == {
         (name, rule["labels"]["severity"], rule["for"]) for name, rule in RULES.items()
     }

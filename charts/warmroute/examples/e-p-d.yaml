@@ -1,4 +1,4 @@
-# Qwen3-VL-8B with encoding, prefill and decode on separate GPUs. See docs/disaggregation.md.
+# Qwen3-VL-8B with encoding, prefill and decode on separate GPUs. See docs/engines.md.
 # For P/D, remove the encoders. For E/PD, replace the other two pools with a combined one.
 vllm:
   model: Qwen/Qwen3-VL-8B-Instruct

@@ -72,5 +72,5 @@ fuzz: .venv-fuzz/.atheris
 
 .venv-fuzz/.atheris:
 	$(PYTHON) -m venv .venv-fuzz
-	.venv-fuzz/bin/pip install --quiet atheris msgpack msgspec xxhash
+	.venv-fuzz/bin/pip install --quiet atheris httptools msgpack msgspec xxhash yarl
 	touch $@

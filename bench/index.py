@@ -22,8 +22,8 @@ import orjson
 from bench.rig.report import print_table, progress
 from router.cache.backend import BackendCache
 from router.cache.index import CacheIndex
-from router.protocol.events import decode_batch
-from router.protocol.layout import Layout, Prompt, pack_tokens
+from router.engines.vllm.events import decode_batch
+from router.protocol.prompt import Layout, Prompt, pack_tokens
 
 BLOCK = 16
 VOCABULARY = 150_000

@@ -27,8 +27,9 @@ from bench.rig.servers import (
     urls,
 )
 from bench.rig.traffic import Traffic
+from router.engines.vllm import parse_layout
 from router.protocol.apis import CHAT, MESSAGES, RESPONSES, Api
-from router.protocol.layout import Layout, parse_render_reply
+from router.protocol.prompt import Layout
 from router.tools.loadtest.client import Sample, open_session, send
 from router.tools.loadtest.images import ImageMaker, serve_images
 from router.tools.loadtest.plan import Rate
@@ -88,7 +89,7 @@ async def _render(
     session: aiohttp.ClientSession, url: str, api: Api, body: Json
 ) -> tuple[float, bytes]:
     began = time.perf_counter()
-    async with session.post(url + api.render_path, json=body, raise_for_status=True) as reply:
+    async with session.post(f"{url}{api.path}/render", json=body, raise_for_status=True) as reply:
         rendered = await reply.read()
     return time.perf_counter() - began, rendered
 
@@ -181,8 +182,8 @@ async def flag(url: str, scale: float) -> None:
             body = _opening(api, media_url)
             bodies = {"with tensors": body, "without": body | NO_TENSORS}
             replies = {way: (await _render(session, url, api, bodies[way]))[1] for way in bodies}
-            if not _same(*map(parse_render_reply, replies.values())):
-                raise BenchmarkError(f"{api.render_path} gives another layout without tensors")
+            if not _same(*map(parse_layout, replies.values())):
+                raise BenchmarkError(f"{api.path}/render gives another layout without tensors")
             render_s: dict[str, list[float]] = {way: [] for way in bodies}
             health_s: dict[str, list[float]] = {way: [] for way in bodies}
             for way in [*bodies] * BURSTS:

@@ -21,7 +21,7 @@ import uvloop
 
 from bench.rig.servers import BenchmarkError, Program, Warmroute, log_folder, urls
 from bench.soak_clients import Traffic
-from router.render.memo import MAX_MEMO_BYTES
+from router.layout.memo import MAX_MEMO_BYTES
 from tests.vllm.harness.process import fetch, free_port, running, wait_until
 
 # Some clients are always between streams, or waiting for a whole reply.

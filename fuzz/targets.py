@@ -1,5 +1,6 @@
 """What each parser promises, whatever the bytes. A target raises if that is broken."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -12,15 +13,15 @@ import msgspec
 from router.cache.forecast import Forecast
 from router.cache.index import CacheIndex
 from router.cache.keys import Geometry, layout_key
-from router.protocol import status
+from router.engines.identity import parse_models
+from router.engines.vllm import parse_layout, status
+from router.engines.vllm.events import batch_time, decode_batch
 from router.protocol.apis import APIS
 from router.protocol.edit import Edits
 from router.protocol.errors import ApiError
-from router.protocol.events import batch_time, decode_batch
-from router.protocol.layout import LayoutError, Prompt, parse_render_reply
-from router.protocol.replies import streamed_status
+from router.protocol.prompt import Prompt
+from router.protocol.replies import Usage, UsageScanner, streamed_status
 from router.protocol.request import Caller, read_request
-from router.protocol.usage import Usage, UsageScanner
 from tests.cache import model
 
 _RECORDING = Path(__file__).parent.parent / "tests" / "recordings" / "mixed.jsonl"
@@ -67,8 +68,8 @@ def _frame_seeds() -> Iterator[bytes]:
 
 def layouts(data: bytes) -> None:
     """A reply is refused, or gives a layout that can be spelled in any geometry."""
-    with contextlib.suppress(LayoutError):
-        layout = parse_render_reply(data)
+    with contextlib.suppress(ValueError):
+        layout = parse_layout(data)
         for geometry in (Geometry(1), Geometry(16), Geometry(4, 3)):
             blocks = len(layout_key(layout, geometry)) // (4 * geometry.block_tokens)
             assert blocks == geometry.full_blocks(len(layout))
@@ -87,15 +88,17 @@ def usage(data: bytes) -> None:
 
 
 def statuses(data: bytes) -> None:
-    """Metrics never raise, and the JSON pages raise only ValueError."""
+    """No page that an engine serves raises."""
     for rank in status.parse_metrics(data).ranks.values():
         assert 0 <= rank.kv_usage <= 1 and 0 <= rank.running < 2**31 and 0 <= rank.waiting < 2**31
     status.parse_cache_config(data)
-    for parse in (status.parse_models, status.parse_version):
-        with contextlib.suppress(ValueError):
-            parse(data)
-    with contextlib.suppress(ValueError):
-        status.parse_event_sources(data, "host")
+    parse_models(data)
+
+    async def get(path: str) -> tuple[int, bytes]:
+        return 200, data
+
+    asyncio.run(status.version(get))
+    asyncio.run(status.event_sources(get, "host"))
 
 
 def _status_seeds() -> Iterator[bytes]:

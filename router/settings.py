@@ -1,4 +1,4 @@
-"""Every setting of `warmroute serve`. docs/configuration.md says what each does."""
+"""Every setting of `warmroute serve`. The docstrings of fields become the reference."""
 
 import re
 from pathlib import Path
@@ -68,13 +68,17 @@ def _header_safe(key: SecretStr) -> SecretStr:
 
 
 ServerUrl = Annotated[str, AfterValidator(server_url)]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
+ProcessorKwargs = Annotated[dict[str, JsonValue], AfterValidator(check_processor_kwargs)]
 ApiKey = Annotated[SecretStr, AfterValidator(_header_safe)]
 ExistingFile = Annotated[FilePath, BeforeValidator(lambda path: Path(str(path)).expanduser())]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -90,9 +94,13 @@ class Section(BaseModel):
 
 class BackendSettings(Section):
     url: ServerUrl
+    """An engine. An entry may be just the URL."""
     role: Literal["combined", "encode", "prefill", "decode", "render"] = "combined"
+    """The stages that it runs, or `render` for a render server."""
     max_num_batched_tokens: PositiveInt | None = None
+    """The engine's flag of that name, if it is set. Needed for `prefix_lm`."""
     ec_events: Annotated[str, AfterValidator(_event_endpoint)] | None = None
+    """Its encoder-cache events, such as `tcp://10.0.0.5:6558`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -112,9 +120,12 @@ Backends = Annotated[list[BackendSettings], AfterValidator(_each_once)]
 
 
 class KubernetesSettings(Section):
-    selector: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = None
+    selector: Name | None = None
+    """The pods' labels, such as `app=vllm`. Needs the `k8s` extra."""
     namespace: str | None = None
+    """By default the router's own."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    """For pods that name none."""
 
     @model_validator(mode="after")
     def _says_which_pods(self) -> Self:
@@ -125,7 +136,9 @@ class KubernetesSettings(Section):
 
 class DiscoverySettings(Section):
     file: ExistingFile | None = None
+    """A watched file of entries like those of `backends`."""
     dns: list[BackendSettings] = []
+    """Entries like those of `backends`. Each address of the host is a server."""
     kubernetes: KubernetesSettings = KubernetesSettings()
 
     @property
@@ -135,31 +148,40 @@ class DiscoverySettings(Section):
 
 class RenderSettings(Section):
     urls: list[ServerUrl] = []
+    """Render servers. Without any, the engines render."""
     mode: Literal["auto", "always"] = "auto"
+    """`auto` waits for a render only when it can change the choice."""
     timeout_s: PositiveFloat = 5.0
+    """The longest that a render may take."""
     media_urls: bool = True
+    """`false` renders no request with a media URL, which saves its origin a fetch."""
     media_url_ttl_s: PositiveFloat = 60.0
+    """How long a URL is taken to serve the same media."""
 
 
 class ModelSettings(Section):
-    mm_processor_kwargs: Annotated[
-        dict[str, JsonValue], AfterValidator(check_processor_kwargs)
-    ] = {}
+    mm_processor_kwargs: ProcessorKwargs = {}
+    """Defaults for media processing."""
     prefix_lm: bool = False
+    """The model cannot split a media item over steps."""
 
 
 class TenantSettings(Section):
     api_key: ApiKey
+    """With any tenant, every request needs a key."""
     priority: int = 0
-    cache_group: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)] | None = (
-        None
-    )
+    """Lower leaves the queue sooner. With one tenant, a request's `priority` counts instead."""
+    cache_group: Name | None = None
+    """Tenants that name one group share cached prefixes and media."""
 
 
 class TlsSettings(Section):
     cert_file: ExistingFile | None = None
+    """Serves the main port over TLS. PEM."""
     key_file: ExistingFile | None = None
+    """Its key, unless the certificate's file holds it."""
     backend_ca_file: ExistingFile | None = None
+    """Whom to trust for `https://` backends, in place of the system's list."""
 
     @model_validator(mode="after")
     def _key_needs_certificate(self) -> Self:
@@ -170,13 +192,21 @@ class TlsSettings(Section):
 
 class LimitSettings(Section):
     body_bytes: PositiveInt = 128 * MIB
+    """A larger body gets 413."""
     total_body_bytes: PositiveInt = 1024 * MIB
+    """All bodies in memory; beyond it, 429. A body counts until about its first token."""
     media_store_bytes: Annotated[int, Field(ge=MIB)] = 2048 * MIB
+    """Decoded images kept for frontend decoding."""
     header_s: PositiveFloat = 30.0
+    """Time to send the headers; then 408."""
     upload_s: PositiveFloat = 300.0
+    """Time to send the body; then 408."""
     stall_s: PositiveFloat = 30.0
+    """How long a client may send under 16 KiB of its body, or read none of its reply."""
     backend_silence_s: PositiveFloat | None = None
+    """Ends a request whose backend sends nothing for this long, even if it makes progress."""
     drain_s: PositiveFloat = 600.0
+    """How long open requests may take after SIGTERM."""
 
     @model_validator(mode="after")
     def _one_body_fits(self) -> Self:
@@ -189,26 +219,43 @@ class Settings(Section):
     backends: Backends = []
     discovery: DiscoverySettings = DiscoverySettings()
     host: str = "127.0.0.1"
+    """Where clients connect."""
     port: Port = 8000
     admin_host: str = "127.0.0.1"
+    """Where the status page, metrics and `/explain` are served."""
     admin_port: Port = 9090
     admin_names: list[Annotated[str, AfterValidator(_host_name)]] = []
+    """Public DNS names of the admin port. Addresses and private names need no entry."""
     policy: Literal["cache-aware", "round-robin", "least-loaded"] = "cache-aware"
+    """The last two ignore caches, and are for comparison."""
     render: RenderSettings = RenderSettings()
     models: dict[str, ModelSettings] = {}
     frontend_decoding: bool = False
+    """Fetch and decode each image once, in the router."""
     media_url: ServerUrl | None = None
+    """This replica's main port, as engines reach it. Without it, pixels are sent inline."""
     allow_media_hosts: list[Annotated[str, AfterValidator(check_allowed_host)]] = []
+    """Private names, addresses or CIDR ranges that media may be fetched from."""
     tenants: dict[Annotated[str, StringConstraints(min_length=1)], TenantSettings] = {}
     backend_api_key: ApiKey | None = None
+    """The engines' and render servers' `--api-key`. Needs `tenants`."""
     tls: TlsSettings = TlsSettings()
     limits: LimitSettings = LimitSettings()
     reply_headers: bool = True
+    """`false` leaves out the `x-warmroute-*` headers."""
     allow_engine_fields: bool = False
+    """Lets clients send the fields that steer engines, and embeddings to a fleet with roles."""
     allow_processor_fields: bool = True
+    """`false` refuses a client's `mm_processor_kwargs` and `media_io_kwargs`."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
     otlp_endpoint: ServerUrl | None = None
+    """An OTLP/HTTP collector, such as `http://collector:4318`. Needs the `otel` extra."""
+
+    @property
+    def backend_headers(self) -> dict[str, str]:
+        key = self.backend_api_key
+        return {"Authorization": f"Bearer {key.get_secret_value()}"} if key else {}
 
     @property
     def lends_backend_key(self) -> bool:

@@ -6,8 +6,8 @@ import logging
 import aiohttp
 import pytest
 
-from router.fleet.backend import Intervals
-from router.proxy.service import running_router
+from router.app import running
+from router.fleet.monitor import Intervals
 from router.settings import Settings
 from router.tools.engine.server import running_engine
 from router.tools.engine.simulated import SimulatedRunner
@@ -64,7 +64,7 @@ def start_router(stack):
         }
         urls = [{"url": one.url, **getattr(one, "settings", {})} for one in backends]
         checked = Settings(backends=urls, render=render, port=0, admin_port=0, **settings)
-        router = await stack.enter_async_context(running_router(checked, intervals))
+        router = await stack.enter_async_context(running(checked, intervals))
         session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, ssl=trust), auto_decompress=False
         )
@@ -72,7 +72,7 @@ def start_router(stack):
             # Without replay, what is published before the subscription arrives is lost.
             if (
                 isinstance(backend, MockBackend)
-                and router.parts.fleet.backends[backend.url].healthy
+                and router.proxy.fleet.backends[backend.url].healthy
             ):
                 for publisher in filter(lambda one: one.is_running, backend.publishers):
                     await eventually(lambda publisher=publisher: publisher.has_subscriber)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from router.render.planner import SOURCES
+from router.layout.resolver import SOURCES
 from tests.vllm.harness.engines import Engine
 from tests.vllm.harness.install import CACHE, cache_lock
 from tests.vllm.harness.models import VISION

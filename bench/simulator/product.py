@@ -1,22 +1,35 @@
-"""The product's own index and dispatcher, given what the proxy would give them."""
+"""The product's own routing core, given what the proxy would give them."""
 
 import itertools
 import sys
 from random import Random
 
+from multidict import CIMultiDict
+
 from bench.simulator.engine import Call, Change, Stored
 from bench.simulator.fleet import Gauges, Router
 from bench.simulator.jobs import Job
 from bench.simulator.peers import LMetric
+from router.cache.events import BlockRemoved, BlockStored, Event
 from router.cache.forecast import Forecast
 from router.cache.index import CacheIndex
-from router.policy.demand import Demand
+from router.fleet.fleet import Fleet
+from router.layout.resolver import Lookup
 from router.policy.dispatcher import Dispatcher
-from router.policy.target import REPORT_INTERVAL_S, EngineReport, Target
-from router.protocol.events import BlockRemoved, BlockStored, Event
-from router.protocol.layout import TOKEN_BYTES, Layout, MediaItem, Prompt
-from router.protocol.usage import Usage
+from router.policy.target import REPORT_INTERVAL_S, EngineReport
+from router.protocol.apis import CHAT
+from router.protocol.prompt import TOKEN_BYTES, Layout, MediaItem, Prompt
+from router.protocol.replies import Usage
+from router.protocol.request import Caller, Request
+from router.routing.core import Core
+from router.routing.intake import Body, BodyMemory
+from router.routing.job import Job as RoutedJob
+from router.routing.job import Sender, Tenant
+from router.routing.stats import Stats, Trace
+from router.settings import BackendSettings, LimitSettings, Settings
 from router.tools.engine.scheduler import Limits
+
+ANYONE = Sender(Tenant("", None, Caller(0)), CIMultiDict())
 
 
 class Indexed(Router):
@@ -93,38 +106,52 @@ class Warmroute(Indexed):
 
     def __init__(self, backends: int, limits: Limits, random: Random) -> None:
         super().__init__(backends, limits, random)
-        self.dispatcher = Dispatcher(self.index, max_held=sys.maxsize)  # no peer refuses either
-        self.targets = [Target(cache) for cache in self.caches]
-        self._numbers = {target: number for number, target in enumerate(self.targets)}
-        self._held: dict[Demand, Call] = {}
+        self._now = 0.0
+        fleet = Fleet(Settings(), self.index)
+        fleet.keep(BackendSettings(url=f"http://engine-{number}") for number in self.backends)
+        self.ranks = fleet.ranks
+        for rank, cache in zip(self.ranks, self.caches, strict=True):
+            rank.cache, rank.backend.healthy = cache, True
+            rank.backend.update()
+        # No peer refuses a request either.
+        self.dispatcher = Dispatcher(self.index, max_held=sys.maxsize)
+        self.core = Core(fleet, self.index, self.dispatcher, Stats(), lambda: self._now)
+        self._memory = BodyMemory(LimitSettings())
+        self._numbers = {rank: number for number, rank in enumerate(self.ranks)}
+        self._held: dict[RoutedJob, Call] = {}
 
     def route(self, call: Call, now: float) -> int | None:
-        demand = Demand(self.targets, {None: self.prompt(call.job)}, streamed=True)
-        call.note = booking = self.dispatcher.submit(demand, now)
-        self.wake_at = self.dispatcher.wake_at
-        if booking is None:
-            self._held[demand] = call
+        request = Request(CHAT.path, {}, 0, None, streamed=True)
+        job = RoutedJob(request, CHAT, ANYONE, Body(self._memory), Trace("", CHAT.path))
+        job.lookups = {self.ranks[0].group: Lookup(self.prompt(call.job), "rendered")}
+        self._now = now
+        call.note = plan = self.core.submit(job)
+        self.wake_at = self.core.wake_at
+        if plan is None:
+            self._held[job] = call
             return None
-        return self._numbers[booking.target]
+        return self._numbers[plan.rank]
 
     def release(self, now: float) -> list[tuple[Call, int]]:
-        released = []
-        for demand, booking in self.dispatcher.release(now):
-            assert booking is not None, "no simulated backend ever fails"
-            call = self._held.pop(demand)
-            call.note = booking
-            released.append((call, self._numbers[booking.target]))
-        self.wake_at = self.dispatcher.wake_at
+        self._now, released = now, []
+        for job, plan in self.core.release():
+            assert plan is not None, "no simulated backend ever fails"
+            call = self._held.pop(job)
+            call.note = plan
+            released.append((call, self._numbers[plan.rank]))
+        self.wake_at = self.core.wake_at
         return released
 
     def first_token(self, call: Call, now: float) -> None:
-        call.note.first_token(now)
+        self._now = now
+        call.note.first_token()
 
     def finish(self, call: Call, now: float) -> None:
-        usage = Usage(call.job.prompt_tokens, call.cached_tokens, call.output_tokens)
-        call.note.close(True, usage, now)
+        self._now = now
+        call.note.close(Usage(call.job.prompt_tokens, call.cached_tokens, call.output_tokens))
         call.note = None
 
     def scraped(self, gauges: list[Gauges], now: float) -> None:
-        for target, values in zip(self.targets, gauges, strict=True):
-            self.dispatcher.report(target, EngineReport(*values), now)
+        self._now = now
+        for rank, values in zip(self.ranks, gauges, strict=True):
+            self.core.report(rank, EngineReport(*values))

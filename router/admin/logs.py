@@ -5,8 +5,7 @@ import logging
 import shlex
 from datetime import UTC, datetime
 
-from router.admin.journal import request_id
-from router.fleet.notices import log
+from router.log import log, request_id
 
 
 def set_up_logs(level: str, as_json: bool) -> None:

@@ -1,291 +1,188 @@
 """Prometheus metrics. Every series is there from the start, and no label comes from a client."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import accumulate, product
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from router.admin.stats import (
-    BASES,
-    IMAGE_FORMS,
-    OUTCOMES,
-    REFUSALS,
-    RETRY_REASONS,
-    STAGE_OUTCOMES,
-    STAGES,
-    BackendStats,
-    Histogram,
-    Stats,
-)
 from router.cache.backend import SKIP_REASONS
 from router.cache.prediction import CAUSES
+from router.fleet.backend import Rank
 from router.fleet.discovery import KINDS, Discovery
 from router.fleet.fleet import Fleet
-from router.fleet.rank import Rank
-from router.media.store import COUNTS, MediaStore
+from router.layout.renderers import FAILURES
+from router.layout.resolver import SOURCES, Resolver
+from router.media.frontend import FrontendDecoder
+from router.media.store import COUNTS
 from router.policy.dispatcher import Dispatcher
 from router.protocol.apis import APIS
-from router.render.planner import SOURCES, Planner
-from router.render.renderer import FAILURES
+from router.routing.intake import BodyMemory
+from router.routing.job import RETRY_REASONS
+from router.routing.plan import BASES, OUTCOMES
+from router.routing.stats import BackendStats, Stats
 
-Rows = Iterable[tuple[tuple[str, ...], float]]
-Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
-
-API_NAMES = (*(api.name for api in APIS.values()), "other")
-
-_PER_BACKEND: tuple[tuple[str, str, Callable[[BackendStats], int]], ...] = (
-    ("prompt_tokens", "Prompt tokens of all served requests.", lambda s: s.routed.prompt),
-    ("best_cached_tokens", "Their longest hit on any backend.", lambda s: s.routed.best),
-    ("predicted_cached_tokens", "Their hit where they went.", lambda s: s.routed.predicted),
-    (
-        "verified_prompt_tokens",
-        "Prompt tokens of replies that reported a hit.",
-        lambda s: s.verified.prompt,
+REFUSALS = (
+    *("bad_http", "not_json", "bad_field", "refused_field", "bad_media"),
+    *("unauthorized", "no_route", "unknown_model", "slow_client"),
+    *(
+        "too_large",
+        "too_deep",
+        "too_many_values",
+        "queue_full",
+        "memory_full",
+        "too_many_connections",
     ),
-    ("verified_best_cached_tokens", "Their longest hit on any backend.", lambda s: s.verified.best),
-    ("verified_predicted_cached_tokens", "Their predicted hit.", lambda s: s.verified.predicted),
-    ("verified_actual_cached_tokens", "The hit that they reported.", lambda s: s.actual_tokens),
+    *(
+        "internal",
+        "backend_failed",
+        "no_backend",
+        "reader_failed",
+        "unknown_response",
+        "backend_silent",
+    ),
 )
-_RANK_GAUGES: tuple[tuple[str, str, Callable[[Rank], float]], ...] = (
-    ("backend_up", "Whether it gets traffic.", lambda rank: rank.is_up),
-    ("in_flight", "Requests open on it.", lambda rank: rank.target.in_flight),
-    (
-        "queued_tokens",
-        "Uncached tokens that it has yet to compute.",
-        lambda rank: rank.target.queued_tokens,
-    ),
-    (
-        "index_blocks",
+_HITS = {"best": "best available", "predicted": "predicted", "actual": "actual"}
+_OF_RANKS: dict[str, tuple[Callable[[Rank], float], str]] = {
+    "backend_up": (lambda rank: rank.is_up, "1 while it gets traffic."),
+    "in_flight": (lambda rank: rank.in_flight, "This router's open requests there."),
+    "queued_tokens": (lambda rank: rank.queued_tokens, "Their tokens that are yet to be computed."),
+    "index_blocks": (
+        lambda rank: rank.cache.table.blocks,
         "Blocks that the index credits it with.",
-        lambda rank: rank.target.cache.table.blocks,
     ),
-    (
-        "encoder_cache_items",
-        "Media items that its encoder is taken to hold.",
-        lambda rank: len(rank.target.encoder),
+    "encoder_cache_items": (
+        lambda rank: len(rank.encoder),
+        "Media items that it is taken to hold.",
     ),
-    (
-        "events_live",
-        "Whether its KV events arrive, without a gap.",
-        lambda rank: rank.events == "live",
+    "events_live": (lambda rank: rank.stream.state == "live", "1 while its KV events have no gap."),
+    "event_lag_seconds": (lambda rank: rank.stream.lag_s, "Age of its last batch, by two clocks."),
+    "event_batches_total": (lambda rank: rank.stream.batches, "Event batches applied."),
+    "event_gaps_total": (lambda rank: rank.stream.gaps, "Gaps in its event stream."),
+    "event_batches_lost_total": (lambda rank: rank.stream.lost_batches, "Batches lost for good."),
+    "event_restarts_total": (
+        lambda rank: rank.stream.restarts,
+        "Times that its events began anew.",
     ),
-    (
-        "event_lag_seconds",
-        "Age of its last event batch on arrival.",
-        lambda rank: rank.counts.lag_s,
-    ),
-)
-_RANK_COUNTERS: tuple[tuple[str, str, Callable[[Rank], float]], ...] = (
-    ("event_batches", "Event batches applied.", lambda rank: rank.counts.batches),
-    ("event_gaps", "Gaps in its event stream.", lambda rank: rank.counts.gaps),
-    (
-        "event_batches_lost",
-        "Batches that no replay recovered.",
-        lambda rank: rank.counts.lost_batches,
-    ),
-    (
-        "event_restarts",
-        "Times that its event stream began anew.",
-        lambda rank: rank.counts.restarts,
-    ),
-    (
-        "adoptions",
-        "Prefixes learned from events with an unknown parent.",
-        lambda rank: rank.target.cache.adoptions,
-    ),
-)
+    "adoptions_total": (lambda rank: rank.cache.adoptions, "Prefixes learned after joining late."),
+}
 
 
+@dataclass(eq=False)
 class RouterMetrics(Collector):
-    def __init__(
-        self,
-        stats: Stats,
-        fleet: Fleet,
-        planner: Planner,
-        dispatcher: Dispatcher,
-        store: MediaStore | None,
-        census: Discovery,
-        can_serve: Callable[[], bool],
-    ) -> None:
-        self._stats = stats
-        self._fleet = fleet
-        self._planner = planner
-        self._dispatcher = dispatcher
-        self._store = store
-        self._census = census
-        self._can_serve = can_serve
+    stats: Stats
+    fleet: Fleet
+    resolver: Resolver
+    dispatcher: Dispatcher
+    memory: BodyMemory
+    decoder: FrontendDecoder | None
+    discovery: Discovery
 
     def collect(self) -> Iterator[Metric]:
-        backends = {url: self._stats.backends[url] for url in self._fleet.backends}
-        yield from self._requests(backends)
-        yield from self._predictions(backends)
-        yield from self._renders()
-        yield from self._media()
-        yield _gauge("ready", "Whether a backend that generates is up.", self._can_serve())
-        yield from self._ranks()
-        yield from self._discovery()
+        for part in (self._requests, self._predictions, self._backends, self._layouts, self._media):
+            yield from part()
 
-    def _requests(self, backends: Mapping[str, BackendStats]) -> Iterator[Metric]:
-        stats = self._stats
-        routed = [
-            ((api, basis), stats.requests[api, basis]) for api in API_NAMES for basis in BASES
-        ]
-        yield _family(CounterMetricFamily, "requests", "Requests routed.", ("api", "basis"), routed)
-        yield _by_backend(
-            "replies",
-            "How requests ended.",
-            "outcome",
-            OUTCOMES,
-            {url: s.outcomes for url, s in backends.items()},
-        )
-        yield _by(
-            "errors", "Errors that the router answered itself.", "reason", REFUSALS, stats.refusals
-        )
-        yield _by("retries", "Requests sent again.", "reason", RETRY_REASONS, stats.retries)
-        yield _histograms(
-            "ttft_seconds",
-            "From a streamed request's last byte to its reply's first.",
-            ("backend",),
-            {(url,): s.first_token_s for url, s in backends.items()},
-        )
-        yield _histograms(
-            "router_delay_seconds",
-            "From a request's last byte until it is ready to be routed, with render.",
-            (),
-            {(): stats.delay_s},
-        )
-        yield _histograms(
-            "queue_wait_seconds", "Time held, of the requests that were.", (), {(): stats.held_s}
-        )
-        yield _gauge("queued_requests", "Requests held in the router.", self._dispatcher.held)
+    def _by_backend(self, name: str, text: str, counts: str, **label: Sequence[str]) -> Metric:
+        def read(url: str, word: str) -> Any:
+            return getattr(self.stats.backends[url], counts)[word]
+
+        return _table(name, text, read, backend=self.fleet.backends, **label)
+
+    def _requests(self) -> Iterator[Metric]:
+        stats, apis = self.stats, [*(api.name for api in APIS.values()), "other"]
+        text = "Requests that got a backend's reply."
+        yield _counts("requests_total", text, stats.requests, api=apis, basis=BASES)
+        text = "How each try ended. `cut`: the backend broke off. `aborted`: the client left."
+        yield self._by_backend("replies_total", text, "outcomes", outcome=OUTCOMES)
+        text = "Errors that the router answered itself."
+        yield _counts("errors_total", text, stats.refusals, reason=REFUSALS)
+        yield _counts("retries_total", "Requests sent again.", stats.retries, reason=RETRY_REASONS)
+        for url in self.fleet.backends:
+            stats.first_token_s.labels(url)
+        for histogram in (stats.first_token_s, stats.delay_s, stats.held_s):
+            yield from histogram.collect()
+        yield _gauge("queued_requests", "Requests held in the router.", self.dispatcher.held)
         yield _gauge("open_requests", "Requests in any phase.", stats.open_requests)
-        yield _gauge("body_bytes", "Request bodies in memory.", stats.body_bytes)
+        yield _gauge("body_bytes", "Request bodies in memory.", self.memory.used_bytes)
 
-    def _predictions(self, backends: Mapping[str, BackendStats]) -> Iterator[Metric]:
-        for name, text, read in _PER_BACKEND:
-            rows = [((url,), read(stats)) for url, stats in backends.items()]
-            yield _family(CounterMetricFamily, name, text, ("backend",), rows)
-        yield _by_backend(
-            "predictions_checked",
-            "Replies that reported a hit.",
-            "basis",
-            BASES,
-            {url: s.checked for url, s in backends.items()},
-        )
-        yield _by_backend(
-            "predictions_matched",
-            "Those that equalled the prediction.",
-            "basis",
-            BASES,
-            {url: s.matched for url, s in backends.items()},
-        )
-        yield _by_backend(
-            "prediction_mismatches",
-            "Those that did not.",
-            "cause",
-            CAUSES,
-            {url: s.mismatches for url, s in backends.items()},
-        )
-        every = backends.values()
-        matched, checked = (
-            sum(s.matched["exact"] for s in every),
-            sum(s.checked["exact"] for s in every),
-        )
+    def _predictions(self) -> Iterator[Metric]:
+        backends = {(url,): self.stats.backends[url] for url in self.fleet.backends}
+        for kind, prefix in (("served", ""), ("verified", "verified_")):
+            sums = {f"{hit}_cached_tokens": f"Their {words} hit." for hit, words in _HITS.items()}
+            for name, text in (
+                {"prompt_tokens": f"Prompt tokens of {kind} requests."} | sums
+            ).items():
+                if prefix or name != "actual_cached_tokens":
+                    rows = [(url, getattr(one, kind)[name]) for url, one in backends.items()]
+                    yield _family(f"{prefix}{name}_total", text, ["backend"], rows)
+        text = "Verified requests: those whose reply reported its hit."
+        yield self._by_backend("predictions_checked_total", text, "checked", basis=BASES)
+        text = "Those whose hit was predicted to the token."
+        yield self._by_backend("predictions_matched_total", text, "matched", basis=BASES)
+        text = "Those whose hit was not."
+        yield self._by_backend("prediction_mismatches_total", text, "mismatches", cause=CAUSES)
+        total = BackendStats.sum_of(backends.values())
+        ratio = total.matched["exact"] / max(1, total.checked["exact"])
         yield _gauge(
-            "exact_prediction_ratio",
-            "Share of checked predictions with basis exact that were right.",
-            matched / max(1, checked),
+            "exact_prediction_ratio", "Matched over checked, for the basis `exact`.", ratio
         )
-        verified, served = (
-            sum(s.verified.requests for s in every),
-            sum(s.routed.requests for s in every),
-        )
-        yield _gauge(
-            "verified_ratio",
-            "Share of served requests whose reply reported a hit.",
-            verified / max(1, served),
-        )
+        ratio = total.verified["requests"] / max(1, total.served["requests"])
+        yield _gauge("verified_ratio", "Verified over served requests, since the start.", ratio)
 
-    def _renders(self) -> Iterator[Metric]:
-        planner, stats = self._planner, self._stats
-        yield _by(
-            "layouts", "Where requests' layouts came from.", "source", SOURCES, planner.sources
-        )
-        yield _by(
-            "render_fallbacks",
-            "Renders that a request wanted and did not get.",
-            "reason",
-            FAILURES,
-            planner.fallbacks,
-        )
-        yield _by(
-            "background_renders",
-            "Renders behind a dispatch.",
-            "outcome",
-            ("done", "failed", "url_failed", "shed"),
-            planner.behind,
-        )
-        yield _histograms(
-            "render_seconds",
-            "Time of a successful render.",
-            ("kind",),
-            {("text",): stats.text_render_s, ("media",): stats.media_render_s},
-        )
-        yield _gauge("memo_bytes", "Size of the layout memo.", planner.memo.size_bytes)
+    def _backends(self) -> Iterator[Metric]:
+        text = "1 while a backend can serve. Unlike `/ready`, it stays 1 during a drain."
+        yield _gauge("ready", text, bool(self.fleet.routes[None].ranks))
+        ranks = {(rank.backend.url, str(rank.number)): rank for rank in self.fleet.ranks}
+        for name, (read, text) in _OF_RANKS.items():
+            rows = [(labels, read(rank)) for labels, rank in ranks.items()]
+            yield _family(name, text, ["backend", "rank"], rows)
+        text = "Events that could not be applied. `unknown_parent` is normal after joining late."
+        pairs = product(ranks.items(), SKIP_REASONS)
+        skipped = [((*labels, why), rank.cache.skipped[why]) for (labels, rank), why in pairs]
+        yield _family("events_skipped_total", text, ["backend", "rank", "reason"], skipped)
+        text = "Backends and render servers that a source last gave."
+        yield _counts("discovered_servers", text, self.discovery.found, source=KINDS)
+        text = "Failed look-ups, and pods with a bad label or annotation."
+        yield _counts("discovery_errors_total", text, self.discovery.errors, source=KINDS)
+
+    def _layouts(self) -> Iterator[Metric]:
+        resolver = self.resolver
+        yield _counts("layouts_total", "Where layouts came from.", resolver.sources, source=SOURCES)
+        for kind in ("text", "media"):
+            self.stats.render_s.labels(kind)
+        yield from self.stats.render_s.collect()
+        text = "Requests that wanted a render first, and went without. `rejected` is a 4xx."
+        yield _counts("render_fallbacks_total", text, resolver.fallbacks, reason=FAILURES)
+        text = "Renders behind a dispatch. `url_failed`: the engine may have used up a media URL."
+        outcomes = ("done", "failed", "url_failed", "shed")
+        yield _counts("background_renders_total", text, resolver.behind, outcome=outcomes)
+        yield _gauge("memo_bytes", "Size of the layout memo.", resolver.memo.size_bytes)
 
     def _media(self) -> Iterator[Metric]:
-        stats, store = self._stats, self._store
-        loads = store.counts if store else Counter()
-        yield _by("image_loads", "What the image store did.", "result", COUNTS, loads)
-        yield _gauge("image_store_bytes", "Pixels held.", store.size_bytes if store else 0)
-        yield _by(
-            "images_sent", "How images were passed on.", "form", IMAGE_FORMS, stats.images_sent
+        decoder, nothing = self.decoder, Counter[str]()
+        text = (
+            "Frontend decoding. `fresh` and `revalidated` saved a download, and `reused` a decode."
         )
-        stages = [(pair, stats.stages[pair]) for pair in product(STAGES, STAGE_OUTCOMES)]
+        loads = decoder.store.counts if decoder else nothing
+        yield _counts("image_loads_total", text, loads, result=COUNTS)
+        held_bytes = decoder.store.size_bytes if decoder else 0
+        yield _gauge("image_store_bytes", "Decoded pixels held.", held_bytes)
+        text = "How decoded images were passed on. `uuid` and `embedding` carry no pixels."
+        forms = ("uuid", "url", "inline", "embedding")
+        yield _counts("images_sent_total", text, decoder.forms if decoder else nothing, form=forms)
         text = "Items at the encode stage, and requests at the prefill stage."
-        yield _family(CounterMetricFamily, "stages", text, ("stage", "outcome"), stages)
-
-    def _discovery(self) -> Iterator[Metric]:
-        found = [((kind,), count) for kind, count in self._census.found.items()]
-        text = "Backends and render servers that a source last gave."
-        yield _family(GaugeMetricFamily, "discovered_servers", text, ("source",), found)
-        text = "Failed look-ups, and pods with a bad label or annotation."
-        yield _by("discovery_errors", text, "source", KINDS, self._census.errors)
-
-    def _ranks(self) -> Iterator[Metric]:
-        ranks = {(backend.url, str(rank.number)): rank for backend, rank in self._fleet.ranks()}
-        names = ("backend", "rank")
-        tables: tuple[tuple[Family, tuple[tuple[str, str, Callable[[Rank], float]], ...]], ...] = (
-            (GaugeMetricFamily, _RANK_GAUGES),
-            (CounterMetricFamily, _RANK_COUNTERS),
-        )
-        for family, table in tables:
-            for name, text, read in table:
-                yield _family(
-                    family,
-                    name,
-                    text,
-                    names,
-                    [(labels, read(rank)) for labels, rank in ranks.items()],
-                )
-        skipped = [
-            ((*labels, reason), rank.target.cache.skipped[reason])
-            for labels, rank in ranks.items()
-            for reason in SKIP_REASONS
-        ]
-        yield _family(
-            CounterMetricFamily,
-            "events_skipped",
-            "Events that could not be applied.",
-            (*names, "reason"),
-            skipped,
-        )
+        stages, outcomes = ("encode", "prefill"), ("done", "skipped", "failed")
+        yield _counts("stages_total", text, self.stats.stages, stage=stages, outcome=outcomes)
 
 
-def _family(kind: Family, name: str, text: str, labels: tuple[str, ...], rows: Rows) -> Metric:
+def _family(
+    name: str, text: str, labels: Sequence[str], rows: Iterable[tuple[Sequence[str], float]]
+) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"warmroute_{name}", text, labels=labels)
     for values, figure in rows:
         family.add_metric(values, figure)
@@ -293,31 +190,15 @@ def _family(kind: Family, name: str, text: str, labels: tuple[str, ...], rows: R
 
 
 def _gauge(name: str, text: str, value: float) -> Metric:
-    return _family(GaugeMetricFamily, name, text, (), [((), value)])
+    return _family(name, text, (), [((), value)])
 
 
-def _by(
-    name: str, text: str, label: str, words: Iterable[str], counts: Mapping[str, int]
-) -> Metric:
+def _table(name: str, text: str, read: Callable[..., float], **labels: Iterable[str]) -> Metric:
+    """A series for each combination of the labels' values."""
     return _family(
-        CounterMetricFamily, name, text, (label,), [((word,), counts[word]) for word in words]
+        name, text, list(labels), ((one, read(*one)) for one in product(*labels.values()))
     )
 
 
-def _by_backend(
-    name: str, text: str, label: str, words: Iterable[str], counts: Mapping[str, Mapping[str, int]]
-) -> Metric:
-    rows = [((url, word), own[word]) for url, own in counts.items() for word in words]
-    return _family(CounterMetricFamily, name, text, ("backend", label), rows)
-
-
-def _histograms(
-    name: str, text: str, labels: tuple[str, ...], histograms: Mapping[tuple[str, ...], Histogram]
-) -> Metric:
-    family = HistogramMetricFamily(f"warmroute_{name}", text, labels=labels)
-    for values, histogram in histograms.items():
-        bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
-        family.add_metric(
-            values, list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.total
-        )
-    return family
+def _counts(name: str, text: str, counts: Mapping[Any, int], **labels: Iterable[str]) -> Metric:
+    return _table(name, text, lambda *words: counts[words if words[1:] else words[0]], **labels)

@@ -1,105 +1,112 @@
-"""The fleet as the router sees it, for `GET /state`."""
+"""The JSON of `GET /state` and `POST /explain`."""
 
 import time
-from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, cast
 
-from router.admin.journal import DECISION_FIELDS, Decision, Journal, Story
-from router.admin.stats import BackendStats, Stats, Tokens
-from router.fleet.backend import Backend
+from router.fleet.backend import Backend, Rank
+from router.fleet.discovery import Discovery
 from router.fleet.fleet import Fleet
-from router.fleet.rank import Rank
-from router.render.pool import RenderPool
+from router.layout.renderers import Renderers
+from router.log import Warnings
+from router.policy.dispatcher import Dispatcher, Offer
+from router.routing.stats import BackendStats, Stats
+
+Json = dict[str, Any]
+_HITS = ("best_cached_tokens", "predicted_cached_tokens")
+_SUMS = ("requests", "predicted_requests", "prompt_tokens", *_HITS)
 
 
-def router_state(
-    fleet: Fleet,
-    pool: RenderPool,
-    stats: Stats,
-    journal: Journal,
-    held: int,
-    roles: Mapping[str, str] | None = None,
-    tenant: str | None = None,
-) -> dict[str, Any]:
-    """With a `tenant`, the decisions are that tenant's only."""
+@dataclass
+class State:
+    fleet: Fleet
+    renderers: Renderers
+    dispatcher: Dispatcher
+    discovery: Discovery
+    stats: Stats
+    warnings: Sequence[Warnings]  # of all but the servers
+
+    def describe(self, tenant: str | None) -> Json:
+        """With a `tenant`, the decisions are that tenant's only."""
+        own = [f"{one.subject} {text}" for one in self.warnings for text in one.values()]
+        return {
+            "backends": list(map(self._rank, self.fleet.ranks)),
+            "renderers": list(map(self._render_server, self.fleet.render_servers.values())),
+            "warnings": [*own, *self.discovery.warnings],
+            "queued_requests": self.dispatcher.held,
+            "totals": _totals(self.stats.backends.values()),
+            "decisions_need_key": tenant == "",
+            "decisions": [
+                {
+                    "request_id": trace.id,
+                    "route": trace.route,
+                    "age_s": round(time.monotonic() - decision.ended_at, 3),
+                    **decision.fields(),
+                    **({} if decision.is_predicted else {"predicted_tokens": None}),
+                }
+                for trace in reversed(self.stats.recent)
+                if tenant in (None, trace.tenant)
+                for decision in reversed(trace.decisions)
+            ],
+        }
+
+    def _render_server(self, server: Backend) -> Json:
+        lanes = self.renderers.state_of(server)
+        return {
+            "url": server.url,
+            "healthy": server.usable and not lanes.text.breaker.is_open,
+            "in_flight": lanes.text.load + lanes.media.load,
+            "warnings": list(server.warnings.values()),
+        }
+
+    def _rank(self, rank: Rank) -> Json:
+        backend = rank.backend
+        return {
+            "url": backend.url,
+            "rank": rank.number,
+            "role": backend.settings.role,
+            "healthy": rank.is_up,
+            "version": backend.identity.version,
+            "models": backend.model_names,
+            "events": rank.stream.state,
+            "block_size": rank.cache.geometry.block_tokens,
+            "blocks": rank.cache.table.blocks,
+            "capacity_blocks": rank.cache.capacity_blocks if rank.tells_capacity else None,
+            "in_flight": rank.in_flight,
+            "queued_tokens": rank.queued_tokens,
+            "engine": asdict(rank.report) if rank.report else None,
+            "totals": _totals([self.stats.backends[backend.url]]),
+            "warnings": list(backend.warnings.values()),
+        }
+
+
+def _totals(every: Collection[BackendStats]) -> Json:
+    total = BackendStats.sum_of(every)
     return {
+        "served": {name: total.served[name] for name in _SUMS},
+        "verified": {name: total.verified[name] for name in (*_SUMS, "actual_cached_tokens")},
+        "exact_checked": total.checked["exact"],
+        "exact_matched": total.matched["exact"],
+        "mismatches": dict(total.mismatches),
+    }
+
+
+def describe_choice(chosen: Offer, offers: Sequence[Offer], render_failure: str | None) -> Json:
+    return {
+        "prompt_tokens": chosen.prompt.total_tokens if chosen.prompt.known_tokens else None,
+        "chosen": cast(Rank, chosen.target).backend.url,
+        "render_failure": render_failure,
         "backends": [
-            _rank_state(backend, rank, (roles or {}).get(backend.url), stats.backends[backend.url])
-            for backend, rank in fleet.ranks()
-        ],
-        "renderers": [
             {
-                "url": renderer.url,
-                "healthy": bool(renderer.identity and renderer.reachable)
-                and not renderer.text.breaker.tripped,
-                "in_flight": renderer.text.load + renderer.media.load,
-                "warnings": list(renderer.notices.open.values()),
+                "url": (rank := cast(Rank, offer.target)).backend.url,
+                "rank": rank.number,
+                "cached_tokens": offer.hit.tokens,
+                "offloaded_tokens": offer.hit.cpu_tokens + offer.hit.storage_tokens,
+                "in_flight": rank.in_flight,
+                "cost": round(sum(offer.terms.values()), 6),
+                "terms": {name: round(value, 6) for name, value in offer.terms.items()},
             }
-            for renderer in pool.dedicated
+            for offer in offers
         ],
-        "warnings": [f"The renderers {warning}" for warning in pool.notices.open.values()],
-        "queued_requests": held,
-        "totals": _totals(stats.backends.values()),
-        "decisions": [
-            _decision_state(story, decision)
-            for story in reversed(journal.recent)
-            if tenant in (None, story.tenant)
-            for decision in reversed(story.decisions)
-        ],
-    }
-
-
-def _totals(every: Collection[BackendStats]) -> dict[str, Any]:
-    actual = sum(one.actual_tokens for one in every)
-    return {
-        "served": _sums([one.routed for one in every]),
-        "verified": _sums([one.verified for one in every]) | {"actual_cached_tokens": actual},
-        "exact_checked": sum(one.checked["exact"] for one in every),
-        "exact_matched": sum(one.matched["exact"] for one in every),
-        "mismatches": dict(sum((one.mismatches for one in every), Counter[str]())),
-    }
-
-
-def _sums(every: Collection[Tokens]) -> dict[str, int]:
-    return {
-        "requests": sum(one.requests for one in every),
-        "predicted_requests": sum(one.predictions for one in every),
-        "prompt_tokens": sum(one.prompt for one in every),
-        "best_cached_tokens": sum(one.best for one in every),
-        "predicted_cached_tokens": sum(one.predicted for one in every),
-    }
-
-
-def _decision_state(story: Story, decision: Decision) -> dict[str, Any]:
-    return {
-        "request_id": story.id,
-        "route": story.route,
-        "age_s": round(time.monotonic() - decision.ended_at, 3),
-        **{name: getattr(decision, name) for name in DECISION_FIELDS},
-        "predicted_tokens": decision.predicted_tokens if decision.is_predicted else None,
-    }
-
-
-def _rank_state(
-    backend: Backend, rank: Rank, role: str | None, stats: BackendStats
-) -> dict[str, Any]:
-    target = rank.target
-    return {
-        "url": backend.url,
-        "rank": rank.number,
-        "role": role,
-        "healthy": rank.is_up,
-        "version": backend.identity.version,
-        "models": backend.model_names,
-        "events": rank.events,
-        "block_size": target.cache.geometry.block_tokens,
-        "blocks": target.cache.table.blocks,
-        "capacity_blocks": target.cache.capacity_blocks if rank.tells_capacity else None,
-        "in_flight": target.in_flight,
-        "queued_tokens": target.queued_tokens,
-        "engine": asdict(target.report) if target.report else None,
-        "totals": _totals([stats]),
-        "warnings": list(backend.notices.open.values()),
     }

@@ -4,14 +4,14 @@ import time
 from collections.abc import Mapping, MutableMapping
 from typing import cast
 
-from opentelemetry import trace
+from opentelemetry import trace as otel
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from router.admin.journal import DECISION_FIELDS, Story
+from router.routing.stats import Trace
 
 _TRACES_PATH = "/v1/traces"
 _EXPORT_TIMEOUT_S = 3
@@ -35,47 +35,35 @@ class Spans:
         """Blocks while the last spans are sent."""
         self._provider.shutdown()
 
-    def begin(self, story: Story, headers: Mapping[str, str]) -> None:
-        attributes = {"http.route": story.route, "warmroute.request_id": story.id}
+    def begin(self, trace: Trace, headers: Mapping[str, str]) -> None:
+        attributes = {"http.route": trace.route, "warmroute.request_id": trace.id}
         parent = self._propagator.extract(headers)
-        story.span = self._tracer.start_span(story.route, parent, trace.SpanKind.SERVER, attributes)
+        trace.span = self._tracer.start_span(trace.route, parent, otel.SpanKind.SERVER, attributes)
 
-    def pass_on(self, story: Story, headers: MutableMapping[str, str]) -> None:
-        self._propagator.inject(headers, trace.set_span_in_context(cast(trace.Span, story.span)))
+    def pass_on(self, trace: Trace, headers: MutableMapping[str, str]) -> None:
+        self._propagator.inject(headers, otel.set_span_in_context(cast(otel.Span, trace.span)))
 
-    def finish(self, story: Story, status: int | None) -> None:
-        span, story.span = cast(trace.Span, story.span), None
+    def finish(self, trace: Trace) -> None:
+        span, trace.span = cast(otel.Span, trace.span), None
         if span.is_recording():
-            self._add_children(story, span)
-            if status:
+            self._add_children(trace, span)
+            if status := trace.status:
                 span.set_attribute("http.response.status_code", status)
             if (status or 0) >= 500:
-                span.set_status(trace.StatusCode.ERROR)
+                span.set_status(otel.StatusCode.ERROR)
         span.end()
 
-    def _add_children(self, story: Story, parent: trace.Span) -> None:
-        context, epoch_ns = trace.set_span_in_context(parent), time.time_ns() - time.monotonic_ns()
-
-        def add(
-            name: str, start_s: float, end_s: float, fields: Mapping[str, str | int | None]
-        ) -> None:
+    def _add_children(self, trace: Trace, parent: otel.Span) -> None:
+        context, epoch_ns = otel.set_span_in_context(parent), time.time_ns() - time.monotonic_ns()
+        steps = [("backend", one.started_at, one.ended_at, one.fields()) for one in trace.decisions]
+        for first in trace.decisions[:1]:
+            steps.insert(
+                0, ("layout", trace.received_at, trace.laid_out_at, {"source": first.layout})
+            )
+        for name, start_s, end_s, fields in steps:
             attributes = {f"warmroute.{key}": one for key, one in fields.items() if one is not None}
             start_ns, end_ns = (epoch_ns + int(at * 1e9) for at in (start_s, end_s))
-            self._tracer.start_span(name, context, attributes=attributes, start_time=start_ns).end(
-                end_ns
+            span = self._tracer.start_span(
+                name, context, attributes=attributes, start_time=start_ns
             )
-
-        if story.decisions:
-            add(
-                "layout",
-                story.received_at,
-                story.laid_out_at,
-                {"source": story.decisions[0].layout},
-            )
-        for one in story.decisions:
-            add(
-                "backend",
-                one.started_at,
-                one.ended_at,
-                {name: getattr(one, name) for name in DECISION_FIELDS},
-            )
+            span.end(end_ns)

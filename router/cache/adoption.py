@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from router.cache.orphans import Link, Orphan, Orphanage
-from router.protocol.layout import Layout
+from router.protocol.prompt import Layout
 
 MAX_SENT_LAYOUTS = 64
 # Pairs of an orphan and a sent layout that one batch may try.

@@ -10,13 +10,13 @@ import xxhash
 from router.cache.adoption import SentPrompts
 from router.cache.blocks import BlockTable
 from router.cache.changes import Clock
+from router.cache.events import AllBlocksCleared, BlockRemoved, BlockStored, EngineHash, Event
 from router.cache.groups import FULL_KINDS, SideGroup, Tiers, agreed_hit
 from router.cache.keys import Geometry, event_key, first_block_media, layout_key
 from router.cache.orphans import Link, Orphan, Orphanage
 from router.cache.races import Writer, Writers
 from router.cache.tree import ABSENT, ANNOUNCED, Claim, Path, PrefixTree
-from router.protocol.events import AllBlocksCleared, BlockRemoved, BlockStored, EngineHash, Event
-from router.protocol.layout import Layout, pack_tokens
+from router.protocol.prompt import Layout, pack_tokens
 
 DEFAULT_BLOCK_TOKENS = 16
 DEFAULT_CAPACITY_BLOCKS = 250_000

@@ -7,6 +7,7 @@ from itertools import repeat
 from typing import Any
 
 from router.cache.changes import Changes, Clock
+from router.cache.events import EngineHash
 from router.cache.tree import (
     ABSENT,
     ANNOUNCED,
@@ -18,7 +19,6 @@ from router.cache.tree import (
     Run,
     TreeMatch,
 )
-from router.protocol.events import EngineHash
 
 _ANNOUNCED = bytes([ANNOUNCED])
 _VOUCH = bytes.maketrans(bytes([ABSENT]), bytes([VOUCHED]))

@@ -9,8 +9,8 @@ from router.cache.orphans import KEEP_ORPHANS_S
 from router.cache.prediction import Prediction
 from router.cache.races import EVENT_TRAIL_S, MAX_WRITERS, Writer
 from router.cache.tree import Claim
-from router.protocol.layout import Layout, Prompt
-from router.protocol.usage import Usage
+from router.protocol.prompt import Layout, Prompt
+from router.protocol.replies import Usage
 
 
 class Forecast:

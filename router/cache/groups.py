@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from operator import or_
 
 from router.cache.changes import Changes, Clock
-from router.protocol.events import BlockStored, EngineHash
+from router.cache.events import BlockStored, EngineHash
 
 FULL_KINDS = frozenset({"full_attention", "mla_attention", "sink_full_attention"})
 _WINDOW_KINDS = frozenset({"sliding_window", "sliding_window_mla"})

@@ -12,7 +12,7 @@ from router.cache.groups import agreed_hit
 from router.cache.keys import Geometry, layout_key
 from router.cache.races import EVENT_TRAIL_S
 from router.cache.tree import Claim, Path, PrefixTree, TreeMatch
-from router.protocol.layout import Prompt
+from router.protocol.prompt import Prompt
 
 
 class Hit(msgspec.Struct, frozen=True, gc=False):

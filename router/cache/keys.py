@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from router.protocol.events import BlockStored
-from router.protocol.layout import TOKEN_BYTES, Layout, pack_tokens
+from router.cache.events import BlockStored
+from router.protocol.prompt import TOKEN_BYTES, Layout, pack_tokens
 
 _ADAPTER_DIGEST = re.compile(r"[0-9a-f]{64}:")
 

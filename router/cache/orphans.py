@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
+from router.cache.events import EngineHash
 from router.cache.keys import Geometry, layout_key
-from router.protocol.events import EngineHash
-from router.protocol.layout import TOKEN_BYTES, Layout
+from router.protocol.prompt import TOKEN_BYTES, Layout
 
 KEEP_ORPHANS_S = 120.0
 MAX_ORPHAN_BYTES = 8 << 20

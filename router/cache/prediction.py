@@ -4,8 +4,8 @@ from router.cache.backend import BackendCache
 from router.cache.index import Hit
 from router.cache.keys import layout_key
 from router.cache.tree import Holding, Path
-from router.protocol.layout import Prompt
-from router.protocol.usage import Usage
+from router.protocol.prompt import Prompt
+from router.protocol.replies import Usage
 
 CAUSES = (
     "estimate",  # the layout was not, or not wholly, known

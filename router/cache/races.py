@@ -5,7 +5,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from router.cache.keys import Geometry, layout_key
-from router.protocol.layout import TOKEN_BYTES, Prompt
+from router.protocol.prompt import TOKEN_BYTES, Prompt
 
 # Events leave the engine from another thread, and may trail the reply that they belong to.
 EVENT_TRAIL_S = 1.0

@@ -8,9 +8,9 @@ its place for life, and whatever points at it stays right.
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from router.cache.events import EngineHash
 from router.cache.keys import Geometry
-from router.protocol.events import EngineHash
-from router.protocol.layout import TOKEN_BYTES
+from router.protocol.prompt import TOKEN_BYTES
 
 # Bounds the search for a hash within a run, and the cost of resizing one.
 MAX_RUN_BLOCKS = 256

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import resource
 import signal
@@ -12,13 +13,12 @@ import click
 import uvloop
 
 from router.admin.logs import set_up_logs
+from router.app import running
 from router.cli.config import load_settings
-from router.cli.memory import calm_the_collector, keep_returning_free_memory
 from router.cli.options import settings_options
 from router.fleet.discovery import DiscoveryError
-from router.fleet.notices import log
+from router.log import log
 from router.proxy.listener import ListenError
-from router.proxy.service import running_router
 from router.settings import TENANTS_EXAMPLE, Settings
 
 
@@ -51,9 +51,10 @@ async def _serve(settings: Settings) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    async with running_router(settings) as router:
-        calm_the_collector()
-        trimming = asyncio.create_task(keep_returning_free_memory())
+    async with running(settings) as router:
+        # A full collection walks the whole index, and requests wait for it.
+        gc.freeze()
+        gc.set_threshold(10_000, 50, 100)
         log.info(
             "Serving on %s://%s:%d, with status and metrics at http://%s:%d",
             "https" if settings.tls.cert_file else "http",
@@ -61,12 +62,13 @@ async def _serve(settings: Settings) -> None:
         )
         log.info("Client keys: %s", ", ".join(settings.tenants) or "none set, so it checks none")
         await signals.get()
-        log.info("Draining %d requests; signal again to cut them", router.parts.stats.open_requests)
+        log.info(
+            "Draining %d requests; signal again to cut them", router.metrics.stats.open_requests
+        )
         endings = [asyncio.create_task(router.main.drain()), asyncio.create_task(signals.get())]
         await asyncio.wait(
             endings, timeout=settings.limits.drain_s, return_when=asyncio.FIRST_COMPLETED
         )
-        trimming.cancel()
 
 
 def _allow_many_connections() -> None:

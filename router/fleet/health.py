@@ -16,15 +16,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
 from router.cache.forecast import Forecast
-from router.fleet.breaker import Breaker
-from router.fleet.notices import Notices
+from router.log import Warnings
 
-LONGEST_EJECTION_S = 8.0
+STRIKES = 3
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 1.0, 8.0
 STEP_TOKENS = 8192  # vLLM's budget on large GPUs. A step shows no progress until it ends.
 STEP_MARGIN = 4.0  # over the best pace seen, for long contexts and full batches
 UNMEASURED_TOKEN_S = 0.001  # a CPU's pace
 MIN_MEASURED_TOKENS = 128
-
 MEDIA_ITEM_TOKENS = 1000  # that take as long as encoding an image
 
 # Whether the engine generated, or None if it would not say. Raises TimeoutError.
@@ -33,6 +32,26 @@ Canary = Callable[[float], Awaitable[bool | None]]
 
 class StalledError(Exception):
     pass
+
+
+class Breaker:
+    """Keeps traffic from a server whose last requests all failed, for longer each time."""
+
+    def __init__(self) -> None:
+        self.succeed()
+
+    def succeed(self) -> None:
+        self.is_open = False  # until a request succeeds, even when the pause is over
+        self.paused_until = 0.0
+        self._strikes = 0
+        self._pause_s = FIRST_PAUSE_S
+
+    def fail(self, strikes: int = 1) -> None:
+        self._strikes += strikes
+        self.is_open = self._strikes >= STRIKES
+        if self.is_open and (now := time.monotonic()) >= self.paused_until:
+            self.paused_until = now + self._pause_s
+            self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
 
 
 @dataclass(slots=True, eq=False)
@@ -46,16 +65,14 @@ class Waiter:
 
 
 class Health:
-    def __init__(self, canary: Canary, notices: Notices, topic: str, stall_s: float) -> None:
+    def __init__(self, warnings: Warnings, topic: str) -> None:
         self.is_ejected = False
         self.has_progressed = False  # since the last look
         self.shows_progress = False  # else a full engine cannot be told from a hung one
         self._waiting: set[Waiter] = set()
-        self._canary = canary
-        self._notices = notices
+        self._warnings = warnings
         self._topic = topic
-        self._stall_s = stall_s
-        self._breaker = Breaker(LONGEST_EJECTION_S)
+        self._breaker = Breaker()
         self._is_stalled = False
         self._quiet_since = time.monotonic()
         self._failed_at = self._reset_at = -math.inf
@@ -92,8 +109,8 @@ class Health:
     def blame(self, failed_at: float) -> None:
         """For a request that failed here and was then served elsewhere, perhaps much later."""
         if failed_at > self._reset_at:
-            self._breaker.fail(time.monotonic())
-            if self._breaker.tripped:
+            self._breaker.fail()
+            if self._breaker.is_open:
                 self._eject("fails requests that others serve, so it gets none until it recovers.")
 
     def note_served(self, waiter: Waiter) -> None:
@@ -110,27 +127,31 @@ class Health:
         self._breaker.succeed()
         self._readmit()
 
-    async def watch(self) -> None:
+    async def watch(self, canary: Canary, stall_s: float) -> None:
+        async def ask() -> bool | None:
+            try:
+                return await canary(0.6 * stall_s)
+            except TimeoutError:
+                return self.has_progressed  # a busy engine has it in its queue
+
         while True:
-            await asyncio.sleep(self._stall_s / 10)
+            await asyncio.sleep(stall_s / 10)
             quiet_s = self._quiet_s()
             if self.is_ejected:
-                if not self._breaker.is_paused(time.monotonic()):
-                    await self._try_again()
-            elif quiet_s > 0.4 * self._stall_s:
-                self.has_progressed |= await self._ask() is True
-                if self._quiet_s() > self._stall_s and self.shows_progress:
+                # Its failures still count, so one more ejects it again, and for longer.
+                if time.monotonic() >= self._breaker.paused_until and await ask() is not False:
+                    self._readmit()
+            elif quiet_s > 0.4 * stall_s:
+                self.has_progressed |= await ask() is True
+                if self._quiet_s() > stall_s and self.shows_progress:
                     self._is_stalled = True
                     self.note_fault()
-                    self._breaker.trip(time.monotonic())
+                    self._breaker.fail(STRIKES)
                     self._eject("makes no progress, so it gets no requests until it recovers.")
-            quiet_s = self._quiet_s()
-            if self._is_stalled:
-                for waiter in self._waiting:
-                    if waiter.deadline.when() is None and waiter.gives_up(
-                        quiet_s > 3 * self._stall_s
-                    ):
-                        waiter.deadline.reschedule(0)
+            is_long = self._quiet_s() > 3 * stall_s
+            for waiter in self._waiting if self._is_stalled else ():
+                if waiter.deadline.when() is None and waiter.gives_up(is_long):
+                    waiter.deadline.reschedule(0)
 
     def _quiet_s(self) -> float:
         """For how long requests have waited without progress, beyond what one step may take."""
@@ -144,21 +165,10 @@ class Health:
         step_s = STEP_MARGIN * self._token_s * min(tokens, STEP_TOKENS)
         return now - self._quiet_since - step_s
 
-    async def _ask(self) -> bool | None:
-        try:
-            return await self._canary(0.6 * self._stall_s)
-        except TimeoutError:
-            return self.has_progressed  # a busy engine has it in its queue
-
-    async def _try_again(self) -> None:
-        """Its failures still count, so one more ejects it again, and for longer."""
-        if await self._ask() is not False:
-            self._readmit()
-
     def _eject(self, why: str) -> None:
         self.is_ejected = True
-        self._notices.warn(self._topic, why)
+        self._warnings.warn(self._topic, why)
 
     def _readmit(self) -> None:
         self.is_ejected = self._is_stalled = False
-        self._notices.clear(self._topic)
+        self._warnings.pop(self._topic, None)

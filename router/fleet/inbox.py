@@ -17,6 +17,8 @@ MAX_SLICE_S = 0.1
 TURNS_BETWEEN_SLICES = 6
 # libzmq takes this option in any build, but names it in its draft API alone.
 ZERO_COPY_RECV = 10
+# Each rank takes four, so ZeroMQ's own limit of 1,023 would end at 255 ranks.
+MAX_SOCKETS = 32_768
 
 _behind: set[object] = set()  # the sockets that are between two slices
 
@@ -25,7 +27,17 @@ def event_context() -> zmq.asyncio.Context:
     """With zero copy, each queued message pins an 18 kB buffer, which malloc then keeps."""
     context = zmq.asyncio.Context()
     context.set(ZERO_COPY_RECV, 0)
+    context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
     return context
+
+
+def open_socket(context: zmq.asyncio.Context, kind: int, endpoint: str) -> zmq.asyncio.Socket:
+    socket = context.socket(kind)
+    socket.linger, socket.ipv6 = 0, "[" in endpoint
+    # Engines send no heartbeat, and a host that loses power does not close its connections.
+    socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, 5
+    socket.tcp_keepalive_intvl, socket.tcp_keepalive_cnt = 2, 3
+    return socket
 
 
 async def messages(

@@ -6,17 +6,16 @@ import math
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import zmq
 import zmq.asyncio
 
 from router.cache.backend import BackendCache
 from router.cache.cursor import EventCursor
-from router.fleet.inbox import messages
-from router.fleet.notices import log
-from router.protocol.events import batch_time, decode_batch
-from router.protocol.status import EventSource
+from router.engines.base import Engine, EventSource
+from router.fleet.inbox import messages, open_socket
+from router.log import log
 
 REPLAY_SILENCE_S = 3.0
 # The loss of a last batch shows no gap, so a stream that falls silent is checked by replay.
@@ -25,7 +24,11 @@ END_OF_REPLAY = b"\xff" * 8
 
 
 @dataclass(slots=True)
-class StreamCounts:
+class StreamStatus:
+    state: str = "off"  # or "connecting", "replaying" or "live"
+    is_live: asyncio.Event = field(default_factory=asyncio.Event)
+    changed_at: float = 0.0
+    connected_at: float = math.inf
     batches: int = 0
     gaps: int = 0
     lost_batches: int = 0
@@ -37,26 +40,26 @@ class Subscriber:
     def __init__(
         self,
         context: zmq.asyncio.Context,
+        engine: Engine,
         source: EventSource,
         cache: BackendCache,
-        counts: StreamCounts,
-        on_restart: Callable[[], None],
+        status: StreamStatus,
     ) -> None:
         self.source = source
-        self.state = "connecting"
-        self.connected_at = math.inf
-        self.caught_up = asyncio.Event()
         self._context = context
+        self._engine = engine
         self._cache = cache
-        self._counts = counts
+        self._status = status
+
+    async def run(self, on_restart: Callable[[], None]) -> None:
         self._on_restart = on_restart
-        self._task = asyncio.create_task(self._run())
+        self._set_state("connecting")
+        try:
+            await self._follow_publishers()
+        finally:
+            self._set_state("off")
 
-    async def close(self) -> None:
-        self._task.cancel()
-        await asyncio.wait([self._task])
-
-    async def _run(self) -> None:
+    async def _follow_publishers(self) -> None:
         while True:
             try:
                 await self._follow_one_publisher()
@@ -68,7 +71,7 @@ class Subscriber:
 
     async def _follow_one_publisher(self) -> None:
         """Each connection gets a new socket, so that none of the last one's events come through."""
-        with self._socket(zmq.SUB, self.source.endpoint) as live:
+        with open_socket(self._context, zmq.SUB, self.source.endpoint) as live:
             watched = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
             with live.get_monitor_socket(watched, f"inproc://{uuid.uuid4()}") as monitor:
                 try:
@@ -78,7 +81,7 @@ class Subscriber:
                     await self._follow(live, monitor)
                 finally:
                     live.disable_monitor()
-        self._counts.restarts += 1
+        self._status.restarts += 1
         self._on_restart()
 
     async def _follow(self, live: zmq.asyncio.Socket, monitor: zmq.asyncio.Socket) -> None:
@@ -87,7 +90,7 @@ class Subscriber:
         self._cache.has_events = True
         if not can_replay:
             self._cache.note_missed_events()
-        self.connected_at = time.monotonic()
+        self._status.connected_at = time.monotonic()
         cursor = EventCursor(self, can_replay)
         woken = asyncio.Event()
         self._set_state("replaying" if can_replay else "live")
@@ -102,15 +105,15 @@ class Subscriber:
         finally:
             self._cache.reset()
             self._cache.has_events = False
-            self.connected_at = math.inf
+            self._status.connected_at = math.inf
             self._set_state("connecting")
 
     def _set_state(self, state: str) -> None:
-        self.state = state
+        self._status.state, self._status.changed_at = state, time.monotonic()
         if state == "live":
-            self.caught_up.set()
+            self._status.is_live.set()
         else:
-            self.caught_up.clear()
+            self._status.is_live.clear()
 
     async def _read_live(
         self, live: zmq.asyncio.Socket, cursor: EventCursor, woken: asyncio.Event
@@ -123,8 +126,8 @@ class Subscriber:
             cursor.on_live(sequence, frames[2])
             if not sequence:
                 self._cache.note_first_batch()
-            if made_at := batch_time(frames[2]):
-                self._counts.lag_s = max(0.0, time.time() - made_at)
+            if made_at := self._engine.batch_time(frames[2]):
+                self._status.lag_s = max(0.0, time.time() - made_at)
             if cursor.wants_replay:
                 woken.set()
 
@@ -135,15 +138,15 @@ class Subscriber:
             if cursor.wants_replay:
                 continue
             self._set_state("live")
-            checked = seen = self._counts.batches
+            checked = seen = self._status.batches
             silent_s = 0.0
             while not cursor.wants_replay:
                 woken.clear()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(FIRST_CHECK_S):
                         await woken.wait()
-                silent_s = silent_s + FIRST_CHECK_S if seen == self._counts.batches else 0.0
-                seen = self._counts.batches
+                silent_s = silent_s + FIRST_CHECK_S if seen == self._status.batches else 0.0
+                seen = self._status.batches
                 expects_more = seen != checked or self._cache.claims
                 if silent_s >= (FIRST_CHECK_S if expects_more else LATER_CHECKS_S):
                     break
@@ -154,8 +157,11 @@ class Subscriber:
         """A new socket each time, so that the rest of an abandoned replay goes nowhere."""
         endpoint = self.source.replay_endpoint or ""
         start = cursor.begin_replay()
-        complete, batches = False, self._counts.batches
-        with contextlib.suppress(zmq.ZMQError), self._socket(zmq.DEALER, endpoint) as dealer:
+        complete, batches = False, self._status.batches
+        with (
+            contextlib.suppress(zmq.ZMQError),
+            open_socket(self._context, zmq.DEALER, endpoint) as dealer,
+        ):
             dealer.connect(endpoint)
             await dealer.send_multipart([b"", start.to_bytes(8)])
             async with contextlib.aclosing(messages(dealer, REPLAY_SILENCE_S)) as replies:
@@ -168,34 +174,23 @@ class Subscriber:
                         self._cache.note_first_batch()  # an earlier replay may have failed
                     if complete or not cursor.on_replayed(int.from_bytes(frames[-2]), frames[-1]):
                         break
-        if not complete and not start and self._counts.batches == batches:
+        if not complete and not start and self._status.batches == batches:
             self._cache.note_missed_events()
         cursor.end_replay(complete)
 
-    def _socket(self, kind: int, endpoint: str) -> zmq.asyncio.Socket:
-        socket = self._context.socket(kind)
-        socket.linger = 0
-        socket.ipv6 = "[" in endpoint
-        # Engines send no heartbeat, and a host that loses power does not close its connections.
-        socket.tcp_keepalive = 1
-        socket.tcp_keepalive_idle = 5
-        socket.tcp_keepalive_intvl = 2
-        socket.tcp_keepalive_cnt = 3
-        return socket
-
     def on_batch(self, payload: bytes) -> None:
-        self._counts.batches += 1
-        self._cache.apply(decode_batch(payload), time.monotonic())
+        self._status.batches += 1
+        self._cache.apply(self._engine.decode_batch(payload), time.monotonic())
 
     def on_gap(self) -> None:
-        self._counts.gaps += 1
+        self._status.gaps += 1
 
     def on_loss(self, batches: int) -> None:
-        self._counts.lost_batches += batches
+        self._status.lost_batches += batches
         self._cache.note_missed_events()
 
     def on_restart(self) -> None:
-        self._counts.restarts += 1
+        self._status.restarts += 1
         self._cache.reset()
         self._on_restart()
 

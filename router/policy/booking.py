@@ -8,7 +8,7 @@ from router.policy.demand import Demand
 from router.policy.habits import SMOOTHING, Habits
 from router.policy.quote import Choice
 from router.policy.speeds import OVERHEAD_S, STEP_CONTEXT_TOKEN_S, STEP_S, Work, prefill_work
-from router.protocol.usage import Usage
+from router.protocol.replies import Usage
 
 # At most one request of a target is timed in this long, since learning costs more than routing.
 LESSON_INTERVAL_S = 0.1
@@ -30,7 +30,6 @@ class _Lesson:
 
 class Booking:
     __slots__ = (
-        "_encoded",
         "_habits",
         "_lesson",
         "_open",
@@ -38,6 +37,7 @@ class Booking:
         "_starting",
         "best_tokens",
         "forecast",
+        "new_items",
         "target",
     )
 
@@ -64,7 +64,7 @@ class Booking:
             self._lesson = _Lesson(
                 now, ahead_s / pace, quote.prefill, quote.encode, step, target.booked_s
             )
-        self._encoded = self._note_media() if prompt.layout.media else None
+        self.new_items = self._note_media() if prompt.layout.media else []
 
         target.in_flight += 1
         if target.in_flight > target.peak_in_flight:
@@ -94,7 +94,7 @@ class Booking:
         self._open = False
         target = self.target
         if not served:
-            for identifier in self._encoded or ():
+            for identifier in self.new_items:
                 target.encoder.remove(identifier)
         elif self._lesson:
             self._learn(self._lesson, usage, now)

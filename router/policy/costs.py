@@ -23,7 +23,7 @@ from router.policy.quote import Choice, Quote, Terms, encode_work
 from router.policy.rent import Rents, common_tokens
 from router.policy.speeds import PREFILL_TOKEN_S, STEP_CONTEXT_TOKEN_S, prefill_work
 from router.policy.target import Target
-from router.protocol.layout import Prompt
+from router.protocol.prompt import Prompt
 
 # Loading a token from a slower tier, as a share of computing it.
 CPU_TIER_COST, STORAGE_TIER_COST = 0.15, 0.5

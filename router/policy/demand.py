@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from router.policy.target import Target
-from router.protocol.layout import Prompt
+from router.protocol.prompt import Prompt
 
 
 @dataclass(slots=True, eq=False)

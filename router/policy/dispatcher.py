@@ -18,7 +18,7 @@ from router.policy.queue import DEFAULT_MAX_HELD, Held, HeldQueue
 from router.policy.quote import Choice, Quote, Terms
 from router.policy.speeds import OVERHEAD_S, prefill_work
 from router.policy.target import REPORT_LIFE_S, EngineReport, Target
-from router.protocol.layout import Prompt
+from router.protocol.prompt import Prompt
 
 POLICIES = ("cache-aware", "round-robin", "least-loaded")
 # No request is held for longer, whatever its priority.

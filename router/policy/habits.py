@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from router.cache.keys import layout_key
 from router.policy.speeds import FleetSpeed
 from router.policy.target import Target
-from router.protocol.layout import TOKEN_BYTES, Prompt
+from router.protocol.prompt import TOKEN_BYTES, Prompt
 
 SMOOTHING = 0.03
 MAX_FINGERPRINTS = 16_384

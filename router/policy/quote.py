@@ -5,7 +5,7 @@ import msgspec
 from router.cache.index import Hit
 from router.policy.speeds import ENCODE_TOKEN_S
 from router.policy.target import Target
-from router.protocol.layout import Prompt
+from router.protocol.prompt import Prompt
 
 Terms = dict[str, float]
 PrefixKey = int

@@ -15,7 +15,7 @@ from router.policy.habits import Habits
 from router.policy.quote import Choice, PrefixKey, Quote, Rent, Terms, encode_work
 from router.policy.speeds import prefill_work
 from router.policy.target import Target
-from router.protocol.layout import TOKEN_BYTES, Layout
+from router.protocol.prompt import TOKEN_BYTES, Layout
 
 # A round is one request for each target. Seconds would mean different things on CPUs and GPUs.
 HALF_LIFE_ROUNDS = 50.0

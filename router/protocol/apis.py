@@ -1,5 +1,6 @@
 """The four generation APIs, and the routes that pass through without a layout."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -9,10 +10,6 @@ class Api:
     path: str
     prompt_field: str
 
-    @property
-    def render_path(self) -> str:
-        return f"{self.path}/render"
-
 
 CHAT = Api("chat", "/v1/chat/completions", "messages")
 COMPLETIONS = Api("completions", "/v1/completions", "prompt")
@@ -21,18 +18,10 @@ RESPONSES = Api("responses", "/v1/responses", "input")
 
 APIS = {api.path: api for api in (CHAT, COMPLETIONS, MESSAGES, RESPONSES)}
 
-JSON_PASS_THROUGH = frozenset(
-    {
-        "/v1/embeddings",
-        "/rerank",
-        "/v1/rerank",
-        "/v2/rerank",
-        "/score",
-        "/v1/score",
-        "/tokenize",
-        "/detokenize",
-        "/v1/messages/count_tokens",
-    }
+JSON_PASS_THROUGH = (
+    *("/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score"),
+    *("/tokenize", "/detokenize", "/v1/messages/count_tokens"),
 )
-FORM_PASS_THROUGH = frozenset({"/v1/audio/transcriptions", "/v1/audio/translations"})
-WITH_BODY = frozenset({*APIS, *JSON_PASS_THROUGH, *FORM_PASS_THROUGH})
+FORM_PASS_THROUGH = ("/v1/audio/transcriptions", "/v1/audio/translations")
+# The id has nothing that could make the path mean another route.
+STORED_RESPONSE = re.compile(r"/v1/responses/((?!render(?:/|$))\w[\w.:-]{0,299})(/cancel)?", re.A)

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 from msgspec import Raw
 
-from router.protocol.draft import spell
-from router.protocol.fields import (
+from router.protocol.jsontext import (
     Fields,
+    Text,
     is_set,
     object_of,
     opens_with,
     split_list,
     split_object,
+    to_json,
     too_many,
     value_of,
 )
-from router.protocol.outline import PART_LIST_KEYS
-from router.protocol.spelling import Text
+from router.protocol.prompt import PART_LIST_KEYS
 
 MAX_MEDIA = 4096  # vLLM's default is 999 of each kind
 
@@ -68,7 +68,7 @@ class Found:
     def template_fields(self) -> bytes:
         """vLLM hands the chat template whatever it does not know, such as an image's language."""
         names = [] if self.key == "source" else [x for x in self.part if x not in _READ_BY_VLLM]
-        return b"".join(b",%s:%s" % (spell(name), bytes(self.part[name])) for name in names)
+        return b"".join(b",%s:%s" % (to_json(name), bytes(self.part[name])) for name in names)
 
     def source(self) -> tuple[Fields, str]:
         """The object that has its URL or, under the name `data`, its bare base64; and the name."""
@@ -125,7 +125,7 @@ class MediaFinder:
         _check_size(fields)
         pieces: list[Piece] = []
         for key, value in fields.items():
-            pieces.append(b"%s%s:" % (b"," if pieces else b"{", spell(key)))
+            pieces.append(b"%s%s:" % (b"," if pieces else b"{", to_json(key)))
             pieces += inner.get(key, [value])
         return [*pieces, b"}"]
 

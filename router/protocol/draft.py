@@ -1,9 +1,10 @@
 """Where the fields and media of a body lie, so that copies can differ without another parse."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+from router.protocol.jsontext import to_json
 
 Span = tuple[int, int]
 Pieces = Sequence[bytes]
@@ -58,11 +59,7 @@ class Draft:
 
 
 def _field(name: str, value: Any) -> list[bytes]:
-    return [] if value is None else [b",", spell(name) + b":" + spell(value)]
-
-
-def spell(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return [] if value is None else [b",", to_json(name) + b":" + to_json(value)]
 
 
 def cut(pieces: Pieces, span: Span) -> list[bytes]:

@@ -15,20 +15,21 @@ from msgspec import Raw
 
 from router.protocol.apis import APIS, CHAT, COMPLETIONS, MESSAGES, Api
 from router.protocol.content import Found, MediaFinder, Piece
-from router.protocol.draft import Draft, MediaPart, spell
+from router.protocol.draft import Draft, MediaPart
 from router.protocol.errors import ApiError
-from router.protocol.fields import (
+from router.protocol.jsontext import (
     MAX_SETTING_BYTES,
     Fields,
+    Text,
     is_set,
     object_of,
     opens_with,
     split_list,
     split_object,
+    to_json,
     value_of,
 )
 from router.protocol.processor import merge_processor_kwargs
-from router.protocol.spelling import Text
 
 # A key may also be spelled with escapes, or in UTF-16.
 _DISGUISES = (b"\\u006", b"\\u007", b"\0")
@@ -76,7 +77,7 @@ def edit_body(
     moved = namespace is not None and _move_uuids(finder.found, namespace)
     if defaults:
         changes = changes | _with_defaults(fields, defaults, bool(finder.found))
-    document |= {name: [spell(value)] for name, value in changes.items()}
+    document |= {name: [to_json(value)] for name, value in changes.items()}
 
     draft = None
     if drafts_always or (drafts_media and finder.found):
@@ -108,9 +109,9 @@ def _move_uuids(media: list[Found], namespace: str) -> bool:
     named = [found.part for found in media if is_set(found.part, "uuid")]
     for part in named:
         uuid = value_of(part, "uuid")
-        digest = hashlib.sha256(spell([namespace]))
-        digest.update(memoryview(part["uuid"]) if uuid is None else spell(uuid))
-        part["uuid"] = Raw(spell(digest.hexdigest()))
+        digest = hashlib.sha256(to_json([namespace]))
+        digest.update(memoryview(part["uuid"]) if uuid is None else to_json(uuid))
+        part["uuid"] = Raw(to_json(digest.hexdigest()))
     return bool(named)
 
 
@@ -129,7 +130,7 @@ def _join(document: dict[str, list[Piece]], draft: Draft | None) -> bytes:
     size = 0
     for name, pieces in document.items():
         start = size + 1
-        for piece in (b"%s%s:" % (b"," if texts else b"{", spell(name)), *pieces):
+        for piece in (b"%s%s:" % (b"," if texts else b"{", to_json(name)), *pieces):
             if not isinstance(piece, Found):
                 added = [piece]
             elif draft:
@@ -147,7 +148,7 @@ def _join(document: dict[str, list[Piece]], draft: Draft | None) -> bytes:
 def _texts_of(fields: Mapping[str, Text], inner: Mapping[str, list[Text]] = {}) -> list[Text]:
     texts: list[Text] = []
     for name, value in fields.items():
-        texts += b"%s%s:" % (b"," if texts else b"{", spell(name)), *inner.get(name, [value])
+        texts += b"%s%s:" % (b"," if texts else b"{", to_json(name)), *inner.get(name, [value])
     return [*texts, b"}"]
 
 

@@ -4,9 +4,8 @@ import hashlib
 import secrets
 
 from router.protocol.apis import RESPONSES
-from router.protocol.draft import spell
 from router.protocol.errors import ApiError
-from router.protocol.fields import Fields, is_set, value_of
+from router.protocol.jsontext import Fields, is_set, to_json, value_of
 
 # These run no model. Every other JSON route of vLLM takes `cache_salt`.
 _UNCACHED = frozenset({"/tokenize", "/detokenize", "/v1/messages/count_tokens"})
@@ -14,13 +13,13 @@ _TAG_CHARACTERS = 24
 
 
 def isolating_fields(
-    path: str, fields: Fields, cache_group: str | None, owner: str | None
+    path: str, fields: Fields, cache_group: str | None, owner: str
 ) -> dict[str, str]:
     """Raises ApiError."""
     changes = {}
     if cache_group is not None and path not in _UNCACHED:
         changes["cache_salt"] = _digest(cache_group, _name(fields, "cache_salt"))[:32]
-    if owner is not None and path == RESPONSES.path:
+    if path == RESPONSES.path:
         chosen = _name(fields, "request_id") or f"resp_{secrets.token_hex(12)}"
         changes["request_id"] = owned_id(chosen, owner)
         if earlier := _name(fields, "previous_response_id"):
@@ -44,4 +43,4 @@ def _name(fields: Fields, field: str) -> str | None:
 
 
 def _digest(*names: str | None) -> str:
-    return hashlib.sha256(spell(names)).hexdigest()
+    return hashlib.sha256(to_json(names)).hexdigest()

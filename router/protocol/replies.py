@@ -1,10 +1,15 @@
-"""Tells an answer from a failure in what an engine sends under status 200.
+"""Reads what the router needs from a reply of any of the four APIs: its usage, and whether a
+status of 200 holds an answer.
 
 Generated text cannot imitate these patterns, since JSON escapes its quotes and line ends.
 """
 
+import json
 import re
 from collections.abc import Iterator
+from typing import Any
+
+import msgspec
 
 from router.protocol.apis import MESSAGES, RESPONSES, Api
 
@@ -26,13 +31,86 @@ _ABORTED = re.compile(rb'"finish_reason": ?"abort"')
 _MESSAGE_ABORTED = re.compile(rb'"delta": ?\{"stop_reason": ?null|\],"usage":\{"input_tokens"')
 _NO_OUTPUT = re.compile(rb'"output_tokens": ?0\b')
 _OUTPUT = re.compile(rb'"(?:output|completion)_tokens": ?[1-9]')
-# aiohttp's words for a media URL's server that fails. A timeout has none.
-_FETCH_FAILED = re.compile(
-    rb'"message": ?"(?:"|\d+, message=|Cannot connect to host|Server disconnected|Response payload'
-    rb"|\[Errno|Timeout on reading|Connection timeout)"
-)
-# The request reached no scheduler.
-_TURNED_AWAY = re.compile(rb"after shutdown|[Oo]verloaded_error")
+_USAGE = b'"usage"'
+_USAGE_OPENS = re.compile(rb'"usage"\s*:\s*(?=\{)')
+_MAX_USAGE_BYTES = 4096
+_SCAN_BYTES = 16384
+# A stream may say `"usage": null` in every chunk, but its figures come in one of the last.
+_MAX_CANDIDATES = 8
+_decode_prefix = json.JSONDecoder().raw_decode
+
+
+class Usage(msgspec.Struct, frozen=True, gc=False):
+    prompt_tokens: int
+    cached_tokens: int | None
+    output_tokens: int | None
+
+
+class UsageScanner:
+    """Takes a reply in pieces, cut anywhere, and parses nothing but its last usage object."""
+
+    __slots__ = ("_pieces", "_size", "_usage")
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self._size = 0
+        self._usage: Usage | None = None
+
+    def feed(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+        self._size += len(piece)
+        if self._size > _SCAN_BYTES:
+            self.usage()
+
+    @property
+    def ending(self) -> bytes:
+        """At least the last 4 KiB."""
+        return b"".join(self._pieces)
+
+    def usage(self) -> Usage | None:
+        """The last usage so far."""
+        text = b"".join(self._pieces)
+        self._pieces = [text[-_MAX_USAGE_BYTES:]]
+        self._size = 0
+        start = len(text)
+        for _ in range(_MAX_CANDIDATES):
+            start = text.rfind(_USAGE, 0, start)
+            if start < 0:
+                break
+            if usage := _usage_at(text, start):
+                self._usage = usage
+                break
+        return self._usage
+
+
+def _usage_at(text: bytes, start: int) -> Usage | None:
+    opening = _USAGE_OPENS.match(text, start)
+    if not opening:
+        return None
+    try:
+        fields, _ = _decode_prefix(text[opening.end() : start + _MAX_USAGE_BYTES].decode("latin-1"))
+    except (ValueError, RecursionError):
+        return None
+    return _read_usage(fields)
+
+
+def _read_usage(fields: dict[str, Any]) -> Usage | None:
+    if (prompt := _count(fields, "prompt_tokens")) is not None:
+        cached = _count(fields.get("prompt_tokens_details"), "cached_tokens")
+        return Usage(prompt, cached, _count(fields, "completion_tokens"))
+    if (prompt := _count(fields, "input_tokens")) is None:
+        return None
+    output = _count(fields, "output_tokens")
+    if (cached := _count(fields, "cache_read_input_tokens")) is not None:
+        # Messages leaves both the tokens read and those written out of `input_tokens`.
+        written = _count(fields, "cache_creation_input_tokens") or 0
+        return Usage(prompt + cached + written, cached, output)
+    return Usage(prompt, _count(fields.get("input_tokens_details"), "cached_tokens"), output)
+
+
+def _count(fields: Any, name: str) -> int | None:
+    value = fields.get(name) if isinstance(fields, dict) else None
+    return value if type(value) is int and 0 <= value < 2**31 else None
 
 
 def whole_events(data: bytes | bytearray, start: int = 0) -> int:
@@ -100,13 +178,5 @@ def streamed_status(events: bytes) -> int:
     return 400 if _CLIENTS_FAULT.search(events, error.start()) else 500
 
 
-def is_fetch_failure(status: int, reply: bytes) -> bool:
-    """vLLM answers 500 when the server of a client's media URL fails."""
-    return status == 500 and bool(_FETCH_FAILED.search(reply))
-
-
-def is_turned_away(status: int, reply: bytes) -> bool:
-    """The engine is full, paused or shutting down, and has not run the request."""
-    if status == NO_ANSWER:
-        return not _OUTPUT.search(reply)
-    return status == 503 or (status == 500 and bool(_TURNED_AWAY.search(reply)))
+def has_output(reply: bytes) -> bool:
+    return bool(_OUTPUT.search(reply))

@@ -11,19 +11,19 @@ from router.protocol.apis import APIS, COMPLETIONS, RESPONSES
 from router.protocol.draft import Draft
 from router.protocol.edit import Edits, edit_body, has_engine_tools
 from router.protocol.errors import ApiError
-from router.protocol.fields import (
+from router.protocol.isolation import isolating_fields
+from router.protocol.jsontext import (
     Fields,
     Respelled,
+    has_more_than,
     is_set,
     object_of,
+    restore_nan,
     split_fields,
     split_object,
     value_of,
 )
-from router.protocol.isolation import isolating_fields
-from router.protocol.layout import TOKEN_BYTES, Layout, pack_tokens
-from router.protocol.outline import Outline, outline_of
-from router.protocol.spelling import has_more_than, restore_nan
+from router.protocol.prompt import TOKEN_BYTES, Layout, Outline, outline_of, pack_tokens
 
 # The first two name hosts for the engine to dial. The third makes it announce blocks twice.
 ENGINE_FIELDS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
@@ -64,7 +64,7 @@ class Caller:
     may_set_processor: bool = True
     edits: Edits | None = None
     cache_group: str | None = None  # those who share its prefix cache
-    owner: str | None = None  # of the responses that it stores
+    owner: str | None = None  # of the responses that it stores; set whenever the group is
 
 
 @dataclass(slots=True, eq=False)
@@ -79,7 +79,7 @@ class Request:
     parallel: bool = False
     priority: int = 0
     max_output_tokens: int | None = None
-    previous_response_id: str | None = None
+    stored_id: str | None = None  # of the stored response that it continues or asks for
     has_side_effect: bool = False  # that outlasts its connection, so it must never run twice
     own_layout: Layout | None = None  # of a prompt that is token ids already
     edited_body: bytes | None = None
@@ -100,7 +100,7 @@ class Request:
             )
         return self._outline
 
-    def let_go_of_body(self) -> None:
+    def drop_body(self) -> None:
         self.fields = {}
         self.edited_body = None
 
@@ -120,7 +120,9 @@ def _read(path: str, body: bytes, caller: Caller) -> Request:
         _refuse_processor_fields(fields)
     request = Request(path, fields, caller.scope, _model(fields))
     request.has_side_effect = path == RESPONSES.path and _has_side_effect(fields)
-    changes = isolating_fields(path, fields, caller.cache_group, caller.owner)
+    changes = (
+        isolating_fields(path, fields, caller.cache_group, caller.owner) if caller.owner else {}
+    )
     if changes or caller.edits or caller.uuid_namespace is not None:
         edited, request.draft = edit_body(
             path, body, fields, changes, caller.uuid_namespace, caller.edits or Edits()
@@ -137,7 +139,7 @@ def _read(path: str, body: bytes, caller: Caller) -> Request:
             request.own_layout = _own_layout(fields)
         elif api is RESPONSES:
             earlier = value_of(fields, "previous_response_id")
-            request.previous_response_id = earlier if isinstance(earlier, str) else None
+            request.stored_id = earlier if isinstance(earlier, str) else None
     return request
 
 

@@ -1,1 +1,1 @@
-"""The main port: admission, routing and relay."""
+"""The front door that speaks HTTP: its listener, its routes and the relay of replies."""

@@ -9,7 +9,7 @@ import errno
 import socket
 from collections.abc import Callable
 
-from router.fleet.notices import Notices
+from router.log import Warnings
 
 BACKLOG = 4096
 ACCEPTS_PER_TURN = 64
@@ -30,7 +30,7 @@ class Acceptor:
         self._loop = asyncio.get_running_loop()
         self._make_room = make_room
         self._serve = serve
-        self._notices = Notices(f"Port {self.port}")
+        self._warnings = Warnings(f"Port {self.port}")
         self._resume()
 
     def close(self) -> None:
@@ -59,7 +59,7 @@ class Acceptor:
             return
         except OSError as error:
             problem = f"cannot accept connections ({error.strerror}): raise ulimit -n."
-            self._notices.warn("accept", problem)
+            self._warnings.warn("accept", problem)
         self._pause()  # newcomers wait in the kernel's backlog
         self._loop.call_later(PAUSE_S, self._resume)
 

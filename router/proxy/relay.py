@@ -12,13 +12,12 @@ from collections.abc import Awaitable, Callable
 from aiohttp import web
 from multidict import CIMultiDict
 
-from router.fleet.upstream import Connection
 from router.protocol import replies
 from router.protocol.apis import Api
 from router.protocol.errors import ApiError
-from router.protocol.usage import UsageScanner
-from router.proxy.callers import end_to_end
 from router.proxy.listener import break_off, start_reply
+from router.routing.plan import Plan
+from router.upstream import Connection, end_to_end
 
 # The headers wait too, so that they name the backend that answers. Then they go, before a proxy
 # in front gives up on them, and the stream can still move.
@@ -35,8 +34,7 @@ class Relay:
     """One client's reply, over all the backends that are tried for it."""
 
     def __init__(self, client: web.BaseRequest, api: Api | None) -> None:
-        self.has_content = False
-        self.scanner = UsageScanner()
+        self._sent: replies.UsageScanner | None = None
         self._client = client
         self._api = api
         self._reply: web.StreamResponse | None = None
@@ -81,27 +79,24 @@ class Relay:
             held += events if events and events != comments else b""
         return 200, held
 
-    async def run(self, piece: bytes, watch: Callable[[bytes], None]) -> web.StreamResponse:
-        """`watch` sees each piece that is sent. Raises UpstreamError or AbortedError."""
-        upstream, feed = self._upstream, self.scanner.feed
-        api = self._api if self._is_stream else None
+    async def run(self, piece: bytes, plan: Plan) -> web.StreamResponse:
+        """Raises UpstreamError, AbortedError or ApiError."""
+        upstream, api, feed = self._upstream, self._api if self._is_stream else None, plan.feed
         if self._reply and not self._is_stream:
-            said = piece[:1000].decode(errors="replace")
+            plan.outcome, said = "backend_error", piece[:1000].decode(errors="replace")
             raise ApiError(max(upstream.status, 400), "backend_failed", f"The backend said: {said}")
         is_whole = upstream.is_read and not self._partial and not self._reply
         if is_whole and not (api and replies.aborted_at(api, piece) is not None):
             feed(piece)
-            watch(piece)
             return web.Response(body=piece, status=upstream.status, headers=self._headers())
         await self._send(b"")
-        self.has_content, write = True, self._write
+        self._sent, write = plan.scanner, self._write
         while piece:
             if api and (end := replies.aborted_at(api, piece)) is not None:
                 await write(piece[:end])
                 raise AbortedError
-            feed(piece)
             await write(piece)  # waits for a slow client, which in turn stops our reading
-            watch(piece)
+            feed(piece)
             piece = await self._read()
         assert self._reply
         return self._reply
@@ -110,18 +105,19 @@ class Relay:
         """Ends a reply that has begun. Else it raises the error."""
         if self._reply is None:
             raise error
-        if self._reply.content_type != "text/event-stream" or (
-            self.has_content and not self.scanner.ending.endswith((b"\n\n", b"\n\r\n"))
+        ending = (self._sent and self._sent.ending) or b"\n\n"
+        if self._reply.content_type != "text/event-stream" or not ending.endswith(
+            (b"\n\n", b"\n\r\n")
         ):
             break_off(self._client)
             return self._reply
-        numbers = _SEQUENCE_NUMBER.findall(self.scanner.ending)
+        number = int((_SEQUENCE_NUMBER.findall(ending) or [-1])[-1]) + 1
         with contextlib.suppress(ConnectionError):
-            await self._write(error.event(self._client.path, int((numbers or [-1])[-1]) + 1))
+            await self._write(error.event(self._client.path, number))
         return self._reply
 
     def _headers(self) -> CIMultiDict[str]:
-        headers = end_to_end(self._upstream.headers)
+        headers = end_to_end(self._upstream.headers.copy())
         headers.update(self._added)
         return headers
 

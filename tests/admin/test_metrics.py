@@ -4,7 +4,7 @@ import pytest
 from aiohttp.test_utils import make_mocked_request
 from prometheus_client import CollectorRegistry, Gauge
 
-from router.admin.app import Admin
+from router.admin.server import Admin
 from tests.support.prompts import COMPLETIONS, body_for, chat, words
 from tests.support.replies import answer, reset
 from tests.support.waiting import eventually, in_background
@@ -123,7 +123,7 @@ async def test_a_scrape_gives_way_by_its_size_and_not_for_every_family(series_ea
         gauge = Gauge(f"family_{number}", "text", ["backend"], registry=registry)
         for backend in range(series_each):
             gauge.labels(backend).set(1)
-    admin = Admin(registry, dict, None)
+    admin = Admin(registry, None, None, None, ())
     (scrape,) = in_background([admin.handle(make_mocked_request("GET", "/metrics"))])
     await asyncio.sleep(0)
     given = 0

@@ -154,7 +154,7 @@ class Watched(Warmroute):
 
     def finish(self, call, now):
         self.most_held = max(self.most_held, self.dispatcher.held)
-        self.exact += call.note.forecast.hit.tokens == call.cached_tokens
+        self.exact += call.note.predicted_tokens == call.cached_tokens
         super().finish(call, now)
 
 
@@ -171,7 +171,7 @@ def test_an_overloaded_fleet_holds_requests_and_all_state_drains():
     assert router.most_held > 10
     assert all(call.finished_at for call in calls)
     assert (router.dispatcher.held, router.dispatcher.wake_at) == (0, None)
-    for target in router.targets:
+    for target in router.ranks:
         assert (target.in_flight, target.queued_tokens, target.context_tokens) == (0, 0, 0)
         assert (target.starting, target.starting_tokens, target.prefills) == (0, 0, {})
 
@@ -180,7 +180,7 @@ def test_a_slow_engine_is_found_out_and_gets_less():
     router = Warmroute(4, Limits(2900, BLOCK_TOKENS), Random(0))
     replay = SessionTraffic(Synthetic("chat", 64), 300, 600).replay(20)
     calls = Fleet(router, replay, slowdowns=[3, 1, 1, 1]).run()[replay.measured]
-    slow, *others = (target.speed.decode for target in router.targets)
+    slow, *others = (target.speed.decode for target in router.ranks)
     assert 2 < slow / max(others) < 4
     assert sum(call.backend == 0 for call in calls) < len(calls) / 8
 

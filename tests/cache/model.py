@@ -7,9 +7,9 @@ import msgpack
 
 from router.cache.forecast import Forecast
 from router.cache.index import CacheIndex
-from router.protocol.events import decode_batch
-from router.protocol.layout import Layout, MediaItem, Prompt, pack_tokens
-from router.protocol.usage import Usage
+from router.engines.vllm.events import decode_batch
+from router.protocol.prompt import Layout, MediaItem, Prompt, pack_tokens
+from router.protocol.replies import Usage
 
 BLOCK = 4
 CLEARED = {"type": "AllBlocksCleared"}

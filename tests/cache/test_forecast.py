@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.protocol.layout import Prompt
+from router.protocol.prompt import Prompt
 from tests.cache.model import (
     BLOCK,
     CLEARED,

@@ -4,7 +4,7 @@ import pytest
 
 from router.cache import adoption
 from router.cache.orphans import Orphanage
-from router.protocol.layout import Prompt
+from router.protocol.prompt import Prompt
 from tests.cache.model import BLOCK, Rig, layout_of, removed, side_stored, span
 
 SYSTEM = span(1, 5)

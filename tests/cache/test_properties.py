@@ -8,7 +8,7 @@ import pytest
 from router.cache import blocks, tree
 from router.cache.cursor import EventCursor
 from router.cache.index import CacheIndex
-from router.protocol.layout import Prompt
+from router.protocol.prompt import Prompt
 from tests.cache.model import (
     BLOCK,
     CLEARED,

@@ -8,9 +8,10 @@ import pytest
 
 from router.cache.forecast import Forecast
 from router.cache.index import CacheIndex
-from router.protocol.events import decode_batch
-from router.protocol.layout import Prompt, parse_render_reply
-from router.protocol.usage import UsageScanner
+from router.engines.vllm import parse_layout
+from router.engines.vllm.events import decode_batch
+from router.protocol.prompt import Prompt
+from router.protocol.replies import UsageScanner
 
 RECORDINGS = Path(__file__).parent.parent / "recordings"
 
@@ -27,7 +28,7 @@ def test_every_single_prompt_is_predicted_exactly(name, single_prompts):
     predicted, actual = [], []
     for record in read(f"{name}.jsonl"):
         if record["kind"] == "request":
-            prompt = Prompt.whole(parse_render_reply(json.dumps(record["render"]).encode()))
+            prompt = Prompt.whole(parse_layout(json.dumps(record["render"]).encode()))
             if prompt.exact:
                 predicted.append(index.match(prompt, [cache], 0)[0].tokens)
                 actual.append(record["cached_tokens"])
@@ -55,7 +56,7 @@ def test_every_hit_of_the_newer_scheduler_is_predicted_exactly(name):
     for record in requests:
         model = record["render"]["model"]
         reply = json.dumps(record["render"]).encode()
-        layout = parse_render_reply(reply, model if model in adapters else None)
+        layout = parse_layout(reply, model if model in adapters else None)
         hit = index.match(Prompt.whole(layout), [cache], 0)[0]
         predicted.append((hit.tokens, hit.cpu_tokens))
         for _, _, payload in record["frames"]:
@@ -87,7 +88,7 @@ def test_no_claim_promises_a_hit_that_its_events_do_not(name, known_share):
     """All within the second for which a claim may outlast its reply."""
     records = read(f"{name}.jsonl")
     layouts = {
-        number: parse_render_reply(json.dumps(record["render"]).encode())
+        number: parse_layout(json.dumps(record["render"]).encode())
         for number, record in enumerate(records)
         if record["kind"] == "request"
     }

@@ -6,8 +6,8 @@ import pytest
 
 from router.cache.changes import MAX_CHANGES
 from router.cache.races import MAX_WRITERS
-from router.protocol.layout import Prompt
-from router.protocol.usage import Usage
+from router.protocol.prompt import Prompt
+from router.protocol.replies import Usage
 from tests.cache.model import (
     BLOCK,
     CLEARED,

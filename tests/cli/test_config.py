@@ -1,9 +1,6 @@
-import re
-from pathlib import Path
-
 import pytest
 
-from router.cli.config import ConfigError, load_settings, setting_keys
+from router.cli.config import ConfigError, load_settings
 
 A, B = "http://127.0.0.1:1", "http://127.0.0.1:2"
 
@@ -193,10 +190,3 @@ def test_a_bad_reference_is_named_and_its_value_is_not(load, text, message):
         load(text, {"KEY": "hush /hush", "EMPTY": ""})
     assert message in raised.value.message
     assert "hush" not in raised.value.message
-
-
-def test_the_manual_lists_exactly_the_settings():
-    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    table = page.partition("## Settings")[2].partition("\n## ")[0]
-    listed = {re.split(r"\[|\.<", key)[0] for key in re.findall(r"^\| `([^`]+)`", table, re.M)}
-    assert listed == {".".join(key) for key, _ in setting_keys()}

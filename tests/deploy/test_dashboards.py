@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from router.fleet.backend import Intervals
+from router.fleet.monitor import Intervals
 from tests.deploy.prometheus import running_prometheus
 from tests.support.images import image_file, image_part
 from tests.support.prompts import chat, text_part, words

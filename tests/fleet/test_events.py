@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from router.fleet.backend import Intervals
+from router.fleet.monitor import Intervals
 from tests.support.events import CLEARED
 from tests.support.prompts import chat, words
 from tests.support.replies import answer
@@ -260,14 +260,14 @@ async def test_orphans_are_counted_and_never_taken_for_a_prompts_start(start_bac
 async def test_a_new_backend_at_a_removed_ones_address_starts_empty(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)
-    fleet, stored = router.inside.parts.fleet, backend.chain(P).stored()
+    stored = backend.chain(P).stored()
     for _ in range(2000):
         backend.publisher.publish(stored)
     await eventually(lambda: router.metric("index_blocks"))
 
-    await fleet.keep([])
+    await router.keep()
     await backend.restart()
-    await fleet.keep([backend.url])
+    await router.keep(backend)
 
     await eventually(lambda: router.state(backend, "healthy"))
     assert (await router.credit(backend, P), await router.metric("index_blocks")) == (0, 0)
@@ -276,15 +276,15 @@ async def test_a_new_backend_at_a_removed_ones_address_starts_empty(start_backen
 async def test_requests_are_answered_in_the_middle_of_an_event_flood(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)
-    ((_, rank),) = router.inside.parts.fleet.ranks()
+    (rank,) = router.inside.proxy.fleet.ranks
     chain = backend.chain(P)
     backend.publisher.publish(chain.stored(), chain.removed())
     payload = backend.publisher.history[-1][2]
     for _ in range(5000):
         backend.publisher.publish_raw(payload)
-    await eventually(lambda: rank.counts.batches)
+    await eventually(lambda: rank.stream.batches)
     assert (await router.get("/health")).status == 200
-    assert rank.counts.batches < 5000
+    assert rank.stream.batches < 5000
     await router.applied(backend)
 
 
@@ -318,8 +318,8 @@ async def test_hundreds_of_ranks_are_all_followed(start_backend, start_router):
     backend = await start_backend(replay=None)
     backend.always["sources"] = answer(200, dict.fromkeys(range(360), backend.publisher.source))
     router = await start_router(backend, intervals=Intervals())
-    ranks = router.inside.parts.fleet.ranks
-    await eventually(lambda: sum(rank.events == "live" for _, rank in ranks()), 360)
+    fleet = router.inside.proxy.fleet
+    await eventually(lambda: sum(rank.stream.state == "live" for rank in fleet.ranks), 360)
 
 
 def has_ipv6_loopback():
@@ -344,8 +344,8 @@ async def test_an_ipv6_backend_is_served_and_followed(start_backend, start_route
 async def test_an_event_port_that_does_not_answer_is_named_until_it_does(
     start_backend, start_router, monkeypatch
 ):
-    monkeypatch.setattr("router.fleet.backend.CATCH_UP_S", 0.01)
-    monkeypatch.setattr("router.fleet.rank.CONNECT_PATIENCE_S", 0.01)
+    monkeypatch.setattr("router.fleet.monitor.CATCH_UP_S", 0.01)
+    monkeypatch.setattr("router.fleet.monitor.CONNECT_PATIENCE_S", 0.01)
     backend = await start_backend()
     await backend.publisher.stop()
     router = await start_router(backend)
@@ -360,8 +360,8 @@ async def test_an_event_port_that_does_not_answer_is_named_until_it_does(
 async def test_a_new_event_port_is_not_blamed_for_the_wait_on_the_old_one(
     start_backend, start_router, monkeypatch, caplog
 ):
-    monkeypatch.setattr("router.fleet.backend.CATCH_UP_S", 0.01)
-    monkeypatch.setattr("router.fleet.rank.CONNECT_PATIENCE_S", 3600)
+    monkeypatch.setattr("router.fleet.monitor.CATCH_UP_S", 0.01)
+    monkeypatch.setattr("router.fleet.monitor.CONNECT_PATIENCE_S", 3600)
     backend = await start_backend()
     await backend.publisher.stop()
     router = await start_router(backend)

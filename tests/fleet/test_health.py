@@ -39,7 +39,7 @@ async def test_a_slow_probe_does_not_take_a_busy_backend_out(
 ):
     backend = await start_backend()
     router = await start_router(backend)
-    monkeypatch.setattr("router.fleet.backend.PROBE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("router.fleet.monitor.PROBE_TIMEOUT_S", 0.2)
     backend.script("health", hang)
     await eventually(lambda: backend.seen("health")[-1].outcome is None)
     await probe(backend)
@@ -154,14 +154,14 @@ async def test_a_request_outlives_the_removal_of_a_backend_that_it_was_asking(
     b.adapters.append("tuned")
     (reply,) = in_background([router.get("/v1/models")])
     await eventually(lambda: a.open("models"))
-    await router.inside.parts.fleet.keep([b.url])
+    await router.keep(b)
     assert len((await reply).json["data"]) == 2
 
 
 async def test_a_router_that_lists_itself_says_so_and_routes_past_it(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)
-    await router.inside.parts.fleet.keep([backend.url, router.url])
+    await router.keep(backend, router)
 
     warnings = await eventually(lambda: router.state(router, "warnings"))
 

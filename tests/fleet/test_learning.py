@@ -42,14 +42,14 @@ async def test_history_is_dropped_when_the_engine_restarts(
 async def test_encoded_images_are_forgotten_with_the_cache(start_backend, start_router, how):
     backend = await start_backend(events=how != "restart")
     router = await start_router(backend, mode="always")
-    ((_, rank),) = router.inside.parts.fleet.ranks()
+    (rank,) = router.inside.proxy.fleet.ranks
     await router.post(chat([media_part("AAAA")]))
-    assert len(rank.target.encoder) == 1
+    assert len(rank.encoder) == 1
     if how == "sleep":
         backend.awake = False
     else:
         await (backend if how == "restart" else backend.publisher).restart()
-    await eventually(lambda: len(rank.target.encoder), 0)
+    await eventually(lambda: len(rank.encoder), 0)
 
 
 async def test_an_engine_that_caches_nothing_gets_no_credit(start_backend, start_router):

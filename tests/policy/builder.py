@@ -7,8 +7,8 @@ from router.policy.demand import Demand
 from router.policy.dispatcher import Dispatcher
 from router.policy.speeds import OVERHEAD_S, prefill_work
 from router.policy.target import EngineReport, Target
-from router.protocol.layout import Layout, MediaItem, Prompt, pack_tokens
-from router.protocol.usage import Usage
+from router.protocol.prompt import Layout, MediaItem, Prompt, pack_tokens
+from router.protocol.replies import Usage
 
 BLOCK = 16
 _fresh = itertools.count(1)

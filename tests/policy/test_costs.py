@@ -3,10 +3,10 @@
 import pytest
 from pytest import approx
 
+from router.cache.events import BlockRemoved, BlockStored
 from router.policy.demand import Demand
 from router.policy.speeds import prefill_work
-from router.protocol.events import BlockRemoved, BlockStored
-from router.protocol.layout import Prompt
+from router.protocol.prompt import Prompt
 from tests.policy.builder import BLOCK, Fleet, prompt, text
 
 IMAGE = ("cat", 100, 2000)

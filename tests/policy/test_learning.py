@@ -4,8 +4,8 @@ import pytest
 from pytest import approx
 
 from router.policy.speeds import MIN_PACE, OVERHEAD_S, prefill_work
-from router.protocol.layout import Prompt
-from router.protocol.usage import Usage
+from router.protocol.prompt import Prompt
+from router.protocol.replies import Usage
 from tests.policy.builder import Fleet, prompt, text
 
 

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from router.cache.encoder import EncoderCache
 from router.policy import habits, rent
-from router.protocol.layout import Prompt
-from router.protocol.usage import Usage
+from router.protocol.prompt import Prompt
+from router.protocol.replies import Usage
 from tests.policy.builder import Fleet, text
 
 COUNTS = st.sampled_from([0, 1, 7, 5000, 2**31 - 1])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.protocol.layout import Prompt
+from router.protocol.prompt import Prompt
 from tests.policy.builder import Fleet, text
 
 # An instant mock, an H100, and a CPU.

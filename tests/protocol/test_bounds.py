@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.protocol import spelling
+from router.protocol import jsontext
 from router.protocol.edit import Edits
 from router.protocol.errors import ApiError
-from router.protocol.layout import pack_tokens
+from router.protocol.prompt import pack_tokens
 from router.protocol.request import Caller, read_request
 from tests.support.prompts import CHAT, COMPLETIONS, RESPONSES, chat, media_part
 
@@ -107,8 +107,10 @@ VALUES = st.recursive(
 def test_an_edit_keeps_every_value_wherever_the_chunks_end(value, ensure_ascii):
     body = json.dumps({"x": value, "y": math.nan}, ensure_ascii=ensure_ascii).encode()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spelling, "_CHUNK_BYTES", 3)
-        edited = json.loads(read_request(CHAT, body, Caller(0, cache_group="a")).edited_body)
+        patch.setattr(jsontext, "_CHUNK_BYTES", 3)
+        edited = json.loads(
+            read_request(CHAT, body, Caller(0, cache_group="a", owner="a")).edited_body
+        )
     del edited["cache_salt"]
     assert json.dumps(edited) == json.dumps(json.loads(body))
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from router.protocol.errors import ApiError
-from router.protocol.layout import pack_tokens
+from router.protocol.prompt import pack_tokens
 from router.protocol.request import Caller, read_request
 
 CHAT = "/v1/chat/completions"
@@ -190,12 +190,12 @@ def test_a_body_without_a_media_uuid_is_left_alone():
 )
 def test_media_is_found_in_every_spelling(path, fields, remote):
     outline = read(path, **fields).outline()
-    assert (len(outline.media_at), outline.has_remote_media) == (1, remote)
+    assert (len(outline.media_at), bool(outline.media_urls)) == (1, remote)
 
 
 def test_a_url_in_text_is_no_media():
     outline = read(messages=user({"type": "text", "text": "https://a/b.png"})).outline()
-    assert (outline.media_at, outline.has_remote_media) == ([], False)
+    assert (outline.media_at, bool(outline.media_urls)) == ([], False)
 
 
 def test_the_next_turn_has_all_the_marks_of_the_last():
@@ -226,4 +226,4 @@ def test_marks_ignore_what_claude_code_changes_between_turns():
 )
 def test_a_part_is_media_by_what_it_holds(message, items, remote):
     outline = read(messages=[{"role": "user", **message}]).outline()
-    assert (len(outline.media_at), outline.has_remote_media) == (items, remote)
+    assert (len(outline.media_at), bool(outline.media_urls)) == (items, remote)

@@ -108,7 +108,7 @@ async def test_a_chunk_that_breaks_during_the_upload_is_named(start_backend, sta
     router = await start_router(await start_backend(), limits={"stall_s": 0.5})
     start = raw.head(CHAT, "POST", "Transfer-Encoding: chunked") + b"1\r\n{\r\n"
     async with raw.connection(router, start) as (reader, writer):
-        await eventually(lambda: router.inside.parts.stats.body_bytes, 1)
+        await eventually(lambda: router.inside.metrics.memory.used_bytes, 1)
         writer.write(b"zz\r\n")
         reply = await raw.read_reply(reader)
         assert reply.status in (400, 408)  # aiohttp's compiled parser only stops the body

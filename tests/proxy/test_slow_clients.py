@@ -45,7 +45,7 @@ async def test_an_upload_gives_way_to_its_equal_only_once_it_has_stalled(
     router = await start_router(await start_backend(), limits=LIMITS)
     await one_byte_short(stack, router)
     with monkeypatch.context() as patch:
-        patch.setattr("router.proxy.body.STALLED_S", 3600)
+        patch.setattr("router.routing.intake.STALLED_S", 3600)
         assert (await router.post(of_size(SIZE))).status == 429
     assert await router.metric("body_bytes") == 8 * (SIZE - 1)
 

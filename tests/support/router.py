@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from multidict import CIMultiDictProxy
 from prometheus_client.parser import text_string_to_metric_families
 
+from router.settings import BackendSettings
 from tests.support.prompts import CHAT
 from tests.support.waiting import eventually
 
@@ -46,7 +47,7 @@ class RouterClient:
         self.http = http
         self.url = url
         self.admin_url = admin_url
-        self.inside = inside  # the `Router`, if it runs in this process
+        self.inside = inside  # the `App`, if it runs in this process
 
     def open(self, body, path=CHAT, headers=None):
         """For `async with` or `await`: the reply, with its body unread. `body` is bytes or JSON."""
@@ -97,6 +98,10 @@ class RouterClient:
         ]
         assert values, f"there is no series {name} with {labels}"
         return sum(values)
+
+    async def keep(self, *servers):
+        """Makes these the fleet, as discovery would."""
+        await self.inside.membership.keep([BackendSettings(url=one.url) for one in servers])
 
     async def applied(self, backend):
         """Returns once it has applied all that the backend has published, if none was lost."""

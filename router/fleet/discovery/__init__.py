@@ -7,7 +7,7 @@ from functools import partial
 
 from router.fleet.discovery import dns, file
 from router.fleet.discovery.source import DiscoveryError, SetupError, Source
-from router.fleet.notices import log
+from router.log import log
 from router.settings import BackendSettings, Settings
 from router.tasks import cancel_all
 

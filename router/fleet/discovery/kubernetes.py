@@ -14,7 +14,7 @@ from kubernetes_asyncio import client, config
 
 from router.fleet.discovery.pods import Metadata, Pod, server_in
 from router.fleet.discovery.source import DiscoveryError, Listings, SetupError
-from router.fleet.notices import log
+from router.log import log
 from router.settings import BackendSettings, KubernetesSettings
 
 # Also how long a connection that died without a word can hide a change.

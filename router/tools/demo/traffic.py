@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import PngInfo
 
 from router.protocol.apis import CHAT
-from router.protocol.usage import UsageScanner
+from router.protocol.replies import UsageScanner
 from router.tools.demo.children import DemoError
 
 # By the word written under it: a shape's colour and its number of sides.

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from router.protocol.apis import COMPLETIONS
-from router.protocol.layout import Layout, pack_tokens
+from router.protocol.prompt import Layout, pack_tokens
 from router.tools.doctor.probe import Served
 from router.tools.doctor.samples import IMAGE, LARGE_IMAGE
 from router.tools.doctor.servers import Engine, Server

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from router.fleet.client import NETWORK_ERRORS
 from router.tools.budget.families import Json
 from router.tools.budget.lookup import Budget, BudgetError, look_up
 from router.tools.doctor.servers import Answer, Engine
@@ -91,7 +90,7 @@ async def _check_engine(engine: Engine, budget: Budget | None) -> None:
 
 async def _actual_budget(engine: Engine) -> int | None:
     """Only an engine in development mode tells."""
-    with contextlib.suppress(*NETWORK_ERRORS):
+    with contextlib.suppress(OSError):
         page = await engine.get("/server_info?config_format=json", engine.visit.patience.request_s)
         tokens = Answer(*page).at("vllm_config", "scheduler_config", "max_num_batched_tokens")
         return tokens if isinstance(tokens, int) else None

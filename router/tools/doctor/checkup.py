@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 
 import zmq.asyncio
 
-from router.fleet.client import bearer, open_session
-from router.fleet.identity import Group
-from router.proxy.service import client_tls
+from router.app import open_upstream
+from router.engines.identity import Group
 from router.settings import TENANTS_EXAMPLE, BackendSettings, Settings
 from router.tools.doctor.agreement import check_agreement, distinct, usual_renderer
 from router.tools.doctor.budgets import check_budgets
@@ -33,19 +32,18 @@ ENGINES_AT_ONCE = 64
 
 async def check_fleet(settings: Settings, patience: Patience | None = None) -> list[Finding]:
     """Raises ListenError for unusable TLS settings."""
-    key, report, patience = settings.backend_api_key, Report(), patience or Patience()
+    upstream, report, patience = open_upstream(settings.tls), Report(), patience or Patience()
     context = zmq.asyncio.Context()
     try:
-        async with open_session(client_tls(settings.tls)) as session:
-            credentials = bearer(key.get_secret_value() if key else None)
-            visit = Visit(settings, session, credentials, patience, report)
-            async with asyncio.timeout(patience.total_s):
-                await Checkup(visit, context).run(await find_servers(visit))
+        visit = Visit(settings, upstream, settings.backend_headers, patience, report)
+        async with asyncio.timeout(patience.total_s):
+            await Checkup(visit, context).run(await find_servers(visit))
     except TimeoutError:
         problem = f"was not checked in full within {patience.total_s:g} s"
         cure = "Check fewer at a time: name them with --backend, and leave discovery out."
         report.fail("time", "the fleet", problem, cure)
     finally:
+        upstream.keep()
         context.destroy(linger=0)
     return report.findings()
 

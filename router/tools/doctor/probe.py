@@ -9,11 +9,10 @@ import zmq.asyncio
 
 from router.cache.forecast import Forecast
 from router.cache.index import CacheIndex
-from router.fleet.rank import configure_cache
+from router.fleet.monitor import configure_cache
 from router.protocol.apis import CHAT, COMPLETIONS
-from router.protocol.layout import Layout, Prompt
-from router.protocol.usage import Usage, UsageScanner
-from router.proxy.callers import RANK_HEADER
+from router.protocol.prompt import Layout, Prompt
+from router.protocol.replies import Usage, UsageScanner
 from router.tools.doctor.samples import IMAGE, Sample, new_salt
 from router.tools.doctor.servers import SEE_ITS_LOG, Answer, Engine
 from router.tools.doctor.tap import Stored, Tap
@@ -46,7 +45,8 @@ class Probe:
         self._report, self._patience = engine.visit.report, engine.visit.patience
         ranks = engine.ranks
         self._subject = f"{engine.url} rank {number}" if len(ranks) > 1 else engine.url
-        self._headers = {RANK_HEADER: str(ranks.index(number))} if len(ranks) > 1 else {}
+        header = engine.identity.engine.RANK_HEADER
+        self._headers = {header: str(ranks.index(number))} if len(ranks) > 1 else {}
         self._index = CacheIndex()
         self._cache = self._index.add_backend()
         if engine.config:
@@ -56,7 +56,8 @@ class Probe:
     async def run(self, samples: Mapping[str, Sample], layouts: Mapping[str, Layout]) -> None:
         """`layouts` are those that the router would predict from."""
         source = self._engine.sources.get(self._number) if self._engine.caches else None
-        tap = Tap(self._context, source, self._cache) if source else None
+        kind = self._engine.identity.engine
+        tap = Tap(self._context, kind, source, self._cache) if source else None
         try:
             await self._connect(tap)
             if self._engine.takes_requests:

@@ -2,12 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from multidict import CIMultiDict
-
+from router.layout.renderers import with_fields
 from router.protocol.apis import APIS, CHAT
-from router.protocol.layout import LayoutError, parse_render_reply
-from router.protocol.request import Caller, read_request
-from router.render.job import Job
 from router.tools.doctor.samples import IMAGE, LARGE_IMAGE, Sample, chat
 from router.tools.doctor.servers import SEE_ITS_LOG, Answer, Engine, Server
 
@@ -19,7 +15,11 @@ _UPGRADE = "Upgrade it to vLLM 0.32 or later."
 async def check_trust(server: Server) -> bool:
     """Whether it takes the `mm_processor_kwargs` that the router adds to requests."""
     body = chat("Hello", mm_processor_kwargs=server.model_settings.mm_processor_kwargs)
-    path = CHAT.path if isinstance(server, Engine) else CHAT.render_path
+    path = (
+        CHAT.path
+        if isinstance(server, Engine)
+        else server.identity.engine.render_request(CHAT, None)[0]
+    )
     answer, report = await server.post(path, server.spell(body)), server.visit.report
     if b"trust-request-mm-kwargs" in answer.body:
         problem = "refuses the mm_processor_kwargs of the router's settings"
@@ -48,8 +48,8 @@ class Renders:
             if answer.is_too_large or answer.at("features", "kwargs_data"):
                 self._sends_tensors.add(server)
             try:
-                server.layouts[name] = parse_render_reply(answer.body)
-            except LayoutError:
+                server.layouts[name] = server.identity.engine.parse_layout(answer.body, None)
+            except ValueError:
                 server.refusals[name] = answer
 
     def judge(self, renderers: Sequence[Server]) -> None:
@@ -82,9 +82,8 @@ class Renders:
 
 
 async def _render(server: Server, sample: Sample) -> Answer:
-    api, body = sample.api, server.spell(sample.body)
-    job = Job(api, read_request(api.path, body, Caller(0)), [body], CIMultiDict())
-    return await server.post(api.render_path, b"".join(await job.render_body(server.url, None)))
+    path, fields = server.identity.engine.render_request(sample.api, None)
+    return await server.post(path, b"".join(with_fields([server.spell(sample.body)], fields)))
 
 
 def _diagnose(server: Server, answer: Answer) -> tuple[str, str]:

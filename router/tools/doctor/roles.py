@@ -8,10 +8,9 @@ from collections.abc import Mapping, Sequence
 import zmq.asyncio
 
 from router.cache.index import CacheIndex
-from router.fleet.client import NETWORK_ERRORS
+from router.engines.base import EventSource
 from router.protocol.apis import CHAT
-from router.protocol.layout import Layout
-from router.protocol.status import EventSource
+from router.protocol.prompt import Layout
 from router.tools.doctor.samples import Sample, new_salt
 from router.tools.doctor.servers import SEE_ITS_LOG, Engine
 from router.tools.doctor.tap import Tap
@@ -71,7 +70,7 @@ async def check_encoder_events(engine: Engine, context: zmq.asyncio.Context) -> 
     endpoint, visit = engine.settings.ec_events, engine.visit
     if not endpoint:
         return
-    tap = Tap(context, EventSource(endpoint), CacheIndex().add_backend())
+    tap = Tap(context, engine.identity.engine, EventSource(endpoint), CacheIndex().add_backend())
     try:
         connects = await tap.connects(visit.patience.events_s)
     finally:
@@ -146,7 +145,7 @@ async def _has_received(decoder: Engine, before: float) -> bool:
 
 
 async def _transferred_tokens(engine: Engine) -> float | None:
-    with contextlib.suppress(*NETWORK_ERRORS, ValueError):
+    with contextlib.suppress(OSError, ValueError):
         if figures := _TRANSFERRED.findall(await engine.metrics_page()):
             return sum(map(float, figures))
     return None

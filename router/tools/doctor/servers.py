@@ -1,36 +1,20 @@
 """A server under examination: how to ask it things, and what it says of itself."""
 
-import asyncio
-import functools
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import aiohttp
 import msgspec
 from yarl import URL
 
-from router.fleet.client import (
-    NETWORK_ERRORS,
-    ReplyTooLargeError,
-    describe,
-    fetch,
-    read_up_to,
-)
-from router.fleet.identity import Identity, identify, if_working, parsed
-from router.fleet.upstream import MAX_REPLY_BYTES
+from router.engines.base import CacheConfig, EngineMetrics, EventSource, get_page
+from router.engines.identity import Identity, identify
 from router.protocol.apis import CHAT
-from router.protocol.layout import Layout
-from router.protocol.status import (
-    CacheConfig,
-    EngineMetrics,
-    EventSource,
-    parse_cache_config,
-    parse_event_sources,
-    parse_metrics,
-)
+from router.protocol.prompt import Layout
 from router.settings import BackendSettings, ModelSettings, Settings
 from router.tools.doctor.findings import Report
+from router.upstream import ReplyTooLargeError, Upstream, describe
 
 SEE_ITS_LOG = "See its log."
 
@@ -49,7 +33,7 @@ class Visit:
     """What all checks share."""
 
     settings: Settings
-    session: aiohttp.ClientSession
+    upstream: Upstream
     credentials: Mapping[str, str]
     patience: Patience
     report: Report
@@ -59,7 +43,7 @@ class Visit:
 class Answer:
     status: int  # 0 if there was none
     body: bytes = b""
-    error: BaseException | None = None
+    error: OSError | None = None
 
     @property
     def is_too_large(self) -> bool:
@@ -115,10 +99,10 @@ class Server:
         return next(found, ModelSettings())
 
     async def get(self, path: str, timeout_s: float | None = None) -> tuple[int, bytes]:
-        """Raises one of NETWORK_ERRORS."""
+        """Raises OSError."""
         visit = self.visit
         timeout_s = timeout_s or visit.patience.status_s
-        return await fetch(visit.session, self.url + path, visit.credentials, timeout_s)
+        return await visit.upstream.fetch(self.url, path, visit.credentials, (), timeout_s)
 
     def spell(self, body: Mapping[str, Any]) -> bytes:
         return msgspec.json.encode({"model": self.model, **body} if self.model else body)
@@ -127,17 +111,11 @@ class Server:
         """A server that lets one request time out is sent no other."""
         if self._stalled:
             return self._stalled
-        visit = self.visit
-        headers = {**visit.credentials, "Content-Type": "application/json", **headers}
+        visit, headers = self.visit, {**self.visit.credentials, **headers}
         try:
-            async with (
-                asyncio.timeout(visit.patience.request_s),
-                visit.session.post(
-                    self.url + path, data=body, headers=headers, allow_redirects=False
-                ) as reply,
-            ):
-                return Answer(reply.status, await read_up_to(reply.content, MAX_REPLY_BYTES))
-        except NETWORK_ERRORS as error:
+            timeout_s = visit.patience.request_s
+            return Answer(*await visit.upstream.fetch(self.url, path, headers, [body], timeout_s))
+        except OSError as error:
             if isinstance(error, TimeoutError):
                 self._stalled = Answer(0, error=error)
             return Answer(0, error=error)
@@ -146,7 +124,7 @@ class Server:
         report = self.visit.report
         try:
             problem = await self._ask_about_itself()
-        except NETWORK_ERRORS as error:
+        except OSError as error:
             problem = describe(error)
         if problem:
             cure = "Check the URL, and start the server with --host 0.0.0.0 and that --port."
@@ -161,7 +139,7 @@ class Server:
         self._check_key()
 
     async def _ask_about_itself(self) -> str | None:
-        """Returns what is wrong. Raises one of NETWORK_ERRORS."""
+        """Returns what is wrong. Raises OSError."""
         self.identity = await identify(self.get)
         if self.identity.cards or self.identity.needs_key:
             return None
@@ -206,23 +184,20 @@ class Engine(Server):
         return sorted(self.sources or self.metrics.ranks or [0])
 
     async def metrics_page(self) -> bytes:
-        """Raises one of CONNECT_ERRORS."""
-        answer = await if_working(self.get, "/metrics")
-        return answer[1] if answer and answer[0] == 200 else b""
+        """Raises OSError."""
+        return await get_page(self.get, "/metrics") or b""
 
     async def _ask_about_itself(self) -> str | None:
         status, _ = await self.get("/health")
         if status != 200:
             return f"/health answers {status}"
-        if answer := await if_working(self.get, "/kv_event_sources"):
-            parse = functools.partial(parse_event_sources, host=URL(self.url).host or "")
-            self.sources = parsed(parse, *answer) or {}
-        page = await self.metrics_page()
-        self.metrics, self.config = parse_metrics(page), parse_cache_config(page)
-        # A route that exists answers GET with 405.
-        answer = await if_working(self.get, CHAT.path)
-        self.has_chat = not answer or answer[0] != 404
-        return await super()._ask_about_itself()
+        problem, page = await super()._ask_about_itself(), await self.metrics_page()
+        kind = self.identity.engine
+        self.sources = await kind.event_sources(self.get, URL(self.url).host or "") or {}
+        self.metrics, self.config = kind.parse_metrics(page), kind.parse_cache_config(page)
+        with contextlib.suppress(OSError):  # a route that exists answers GET with 405
+            self.has_chat = (await self.get(CHAT.path))[0] != 404
+        return problem
 
     async def examine(self) -> None:
         await super().examine()

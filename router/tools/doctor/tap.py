@@ -10,9 +10,11 @@ import zmq
 import zmq.asyncio
 
 from router.cache.backend import BackendCache
-from router.fleet.subscriber import END_OF_REPLAY, StreamCounts, Subscriber
-from router.protocol.events import BlockStored, EngineHash, decode_batch
-from router.protocol.status import EventSource
+from router.cache.events import BlockStored, EngineHash
+from router.engines.base import Engine, EventSource
+from router.fleet.inbox import open_socket
+from router.fleet.subscriber import END_OF_REPLAY, StreamStatus, Subscriber
+from router.tasks import cancel_all
 
 # A publisher drops what it sends before our subscription has reached it, and does not say when.
 SUBSCRIPTION_S = 0.1
@@ -33,19 +35,23 @@ class Tap(Subscriber):
     """Asks for no history, since a long replay holds up an engine's live events."""
 
     def __init__(
-        self, context: zmq.asyncio.Context, source: EventSource, cache: BackendCache
+        self, context: zmq.asyncio.Context, engine: Engine, source: EventSource, cache: BackendCache
     ) -> None:
-        self.counts = StreamCounts()
+        self.counts = StreamStatus()
         self.stored: dict[str, Stored] = {}  # the longest so far, for each salt that is watched
         self.replay_endpoint = source.replay_endpoint
         self._ends: dict[EngineHash, Stored] = {}
         self._news = asyncio.Event()
         live_only = msgspec.structs.replace(source, replay_endpoint=None)
-        super().__init__(context, live_only, cache, self.counts, lambda: None)
+        super().__init__(context, engine, live_only, cache, self.counts)
+        self._task = asyncio.create_task(self.run(lambda: None))
+
+    async def close(self) -> None:
+        await cancel_all([self._task])
 
     async def connects(self, timeout_s: float) -> bool:
         try:
-            await asyncio.wait_for(self.caught_up.wait(), timeout_s)
+            await asyncio.wait_for(self.counts.is_live.wait(), timeout_s)
         except TimeoutError:
             return False
         await asyncio.sleep(SUBSCRIPTION_S)
@@ -63,7 +69,7 @@ class Tap(Subscriber):
 
     def on_batch(self, payload: bytes) -> None:
         super().on_batch(payload)
-        for event in decode_batch(payload):
+        for event in self._engine.decode_batch(payload):
             if isinstance(event, BlockStored):
                 self._note(event)
         self._news.set()
@@ -96,7 +102,7 @@ class Tap(Subscriber):
         start = counts.lost_batches + counts.batches - 1 if counts.batches else _BEYOND_ALL
         replayed = 0
         with contextlib.suppress(zmq.ZMQError, TimeoutError):
-            with self._socket(zmq.DEALER, endpoint) as dealer:
+            with open_socket(self._context, zmq.DEALER, endpoint) as dealer:
                 dealer.connect(endpoint)
                 async with asyncio.timeout(timeout_s):
                     await dealer.send_multipart([b"", start.to_bytes(8)])

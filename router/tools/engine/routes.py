@@ -42,7 +42,7 @@ class Routes:
         app = web.Application(middlewares=[self._guard], client_max_size=MAX_BYTES)
         for api in APIS.values():
             app.router.add_post(api.path, partial(self._generate, api))
-            app.router.add_post(api.render_path, partial(self._render, api))
+            app.router.add_post(f"{api.path}/render", partial(self._render, api))
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/version", self._version)

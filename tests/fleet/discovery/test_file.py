@@ -102,7 +102,7 @@ async def test_a_backend_that_leaves_finishes_its_requests_and_leaves_no_trace(
     assert (reply.status, reply.backend) == (200, a.url)
 
     await router.drained()
-    await eventually(lambda: a.url not in router.inside.parts.stats.backends)
+    await eventually(lambda: a.url not in router.inside.metrics.stats.backends)
     assert a.url.encode() not in (await router.admin("/metrics")).body
     assert (await router.admin("/state")).json["totals"]["served"]["requests"] == 3
 

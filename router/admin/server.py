@@ -1,0 +1,93 @@
+"""The admin port."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Collection, Mapping
+
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    Metric,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client.registry import Collector
+
+from router.admin.origin import refuse_other_sites
+from router.admin.page import status_page
+from router.admin.state import State, describe_choice
+from router.protocol.apis import APIS
+from router.protocol.errors import ApiError
+from router.routing.job import Tenant
+from router.routing.router import Explanation
+
+EXPLAIN = "/explain"
+SERIES_PER_TURN = 500
+ROUTES = {
+    "GET /": "The status page.",
+    "GET /metrics": "Prometheus metrics.",
+    "GET /state": "The fleet and the latest decisions, as JSON.",
+    f"POST {EXPLAIN}/<inference path>": "Where a request would go, and why.",
+}
+
+
+class Admin:
+    def __init__(
+        self,
+        metrics: Collector,
+        state: State,
+        explain: Callable[[web.BaseRequest, str], Awaitable[Explanation]],
+        identify: Callable[[Mapping[str, str]], Tenant] | None,  # if there are tenants
+        names: Collection[str],
+    ) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._collectors = metrics, ProcessCollector(registry=None)
+        self._state = state
+        self._explain = explain
+        self._identify = identify
+        self._names = names
+        self._page, self._page_headers = status_page()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Raises ApiError."""
+        refuse_other_sites(request, self._names)
+        method, path = request.method, request.path
+        if method == "POST" and path.startswith(EXPLAIN) and path.removeprefix(EXPLAIN) in APIS:
+            explanation = await self._explain(request, path.removeprefix(EXPLAIN))
+            return web.json_response(describe_choice(*explanation))
+        if method == "GET" and path == "/":
+            return web.Response(body=self._page, headers=self._page_headers)
+        if method == "GET" and path == "/state":
+            return web.json_response(self._state.describe(self._tenant(request)))
+        if method == "GET" and path == "/metrics":
+            return await self._metrics()
+        raise ApiError(404, "no_route", f"The admin port has {', '.join(ROUTES)}.")
+
+    def _tenant(self, request: web.BaseRequest) -> str | None:
+        """Probes ask with no key, so the lack of one only hides the decisions."""
+        with contextlib.suppress(ApiError):
+            return self._identify(request.headers).name if self._identify else None
+        return ""
+
+    async def _metrics(self) -> web.Response:
+        """A large fleet has thousands of series, so requests get turns in between.
+
+        But only a few: a saturated router's turns are long, and a scrape would time out.
+        """
+        page, series = [], 0
+        for family in [family for one in self._collectors for family in one.collect()]:
+            page.append(generate_latest(_OneFamily(family)))
+            series += len(family.samples)
+            if series >= SERIES_PER_TURN:
+                series = 0
+                await asyncio.sleep(0)
+        return web.Response(body=b"".join(page), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+class _OneFamily(Collector):
+    def __init__(self, family: Metric) -> None:
+        self._family = family
+
+    def collect(self) -> list[Metric]:
+        return [self._family]

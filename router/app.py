@@ -1,0 +1,192 @@
+"""The one place where the router's objects are wired together."""
+
+import asyncio
+import contextlib
+import resource
+import secrets
+import ssl
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from router.admin.metrics import RouterMetrics
+from router.admin.server import Admin
+from router.admin.state import State
+from router.cache.index import CacheIndex
+from router.fleet.discovery import Discovery
+from router.fleet.fleet import Fleet
+from router.fleet.inbox import event_context
+from router.fleet.membership import Membership
+from router.fleet.monitor import Intervals, Monitor
+from router.layout.renderers import Renderers
+from router.layout.resolver import Resolver
+from router.media.frontend import FrontendDecoder
+from router.media.store import MediaStore
+from router.policy.dispatcher import Dispatcher
+from router.proxy.listener import Listener, ListenError
+from router.proxy.server import Proxy
+from router.routing.core import Core
+from router.routing.intake import Intake
+from router.routing.keys import Keys
+from router.routing.retries import Retries
+from router.routing.router import Router
+from router.routing.stages import Stages
+from router.routing.stats import Stats, Tracer
+from router.routing.stored import StoredResponses
+from router.routing.tenants import Tenants
+from router.routing.worker import Workers
+from router.settings import Settings, TlsSettings
+from router.upstream import Upstream
+
+_OWN_DESCRIPTORS = 32  # the event loop, ZeroMQ, ports, and pipes to workers
+_DESCRIPTORS_PER_BACKEND = 6  # events, their replay, and probes
+
+
+@dataclass(frozen=True, slots=True)
+class App:
+    main: Listener
+    admin: Listener
+    proxy: Proxy
+    metrics: RouterMetrics
+    membership: Membership
+
+
+@contextlib.asynccontextmanager
+async def running(settings: Settings, intervals: Intervals | None = None) -> AsyncIterator[App]:
+    """Raises ListenError or DiscoveryError."""
+    tls = _server_tls(settings.tls)
+    async with contextlib.AsyncExitStack() as stack:
+        app = _wire(stack, settings, intervals or Intervals())
+        # The ports open only after this, so that the first request does not fail.
+        await app.membership.start()
+        for listener, host, port, flag, its_tls in (
+            (app.admin, settings.admin_host, settings.admin_port, "--admin-port", None),
+            (app.main, settings.host, settings.port, "--port", tls),
+        ):
+            try:
+                await stack.enter_async_context(listener.listening(host, port, its_tls))
+            except ListenError as error:
+                raise ListenError(f"{error}; change {flag} or its host") from None
+        yield app
+
+
+def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Intervals) -> App:
+    """`stack` takes it all apart again."""
+    limits, silence_s = settings.limits, settings.limits.backend_silence_s
+    index, stats, upstream = CacheIndex(), Stats(), open_upstream(settings.tls)
+    stack.callback(upstream.keep)
+    fleet, dispatcher = Fleet(settings, index), Dispatcher(index, settings.policy)
+    core = Core(fleet, index, dispatcher, stats, time.monotonic)
+
+    events, via = event_context(), f"1.1 warmroute-{secrets.token_hex(8)}"
+    stack.callback(events.destroy, linger=0)
+    probe_headers = {**settings.backend_headers, "Via": via}
+    discovery = Discovery(settings, intervals.probe_s)
+    stack.push_async_callback(discovery.close)
+    membership = Membership(
+        fleet,
+        discovery,
+        lambda backend: Monitor(backend, upstream, probe_headers, events, core.report, intervals),
+    )
+    refresh = membership.refresh_models
+
+    decoder = None
+    if settings.frontend_decoding:
+        store = MediaStore(settings.allow_media_hosts, limits.media_store_bytes)
+        stack.push_async_callback(store.close)
+        decoder = FrontendDecoder(store, settings.media_url)
+    keys, workers = Keys(upstream), Workers()
+    renderers = Renderers(fleet, upstream, settings.render.timeout_s)
+    for part in (membership, renderers, workers, keys):
+        stack.push_async_callback(part.close)
+    stack.callback(asyncio.create_task(_tidy(fleet, index, upstream, stats)).cancel)
+
+    prefill_seconds = dispatcher.prefill_seconds if settings.policy == "cache-aware" else None
+    resolver = Resolver(settings.render, renderers, index, prefill_seconds, stats.render_s)
+    stages = Stages(core, fleet, dispatcher, upstream, stats.stages, silence_s)
+    stored, tracer = StoredResponses(fleet, upstream), _start_tracer(stack, settings.otlp_endpoint)
+    tenants = Tenants(settings, fleet, keys)
+    intake = Intake(settings, fleet, tenants, workers, decoder)
+    has_defaults = any(model.mm_processor_kwargs for model in settings.models.values())
+    proxy = Proxy(
+        tenants=tenants,
+        intake=intake,
+        router=Router(core, fleet, refresh, resolver, stages, stored, stats, tracer),
+        retries=Retries(core, refresh, has_defaults, silence_s),
+        upstream=upstream,
+        fleet=fleet,
+        refresh_models=refresh,
+        decoder=decoder,
+        is_draining=lambda: main.draining,
+        own_via=via,
+        silence_s=silence_s,
+        reply_headers=settings.reply_headers,
+    )
+    main: Listener = Listener(
+        proxy.handle, limits, stats.refusals, lambda: _main_descriptors(fleet)
+    )
+
+    metrics = RouterMetrics(stats, fleet, resolver, dispatcher, intake.memory, decoder, discovery)
+    warnings = [intake.warnings, renderers.warnings, *([decoder.warnings] if decoder else [])]
+    state = State(fleet, renderers, dispatcher, discovery, stats, warnings)
+    names = [*settings.admin_names, settings.admin_host.lower()]
+    pages = Admin(
+        metrics, state, proxy.explain, tenants.identify if settings.tenants else None, names
+    )
+    admin = Listener(pages.handle, limits, Counter(), lambda: _descriptor_limit() // 8)
+    return App(main, admin, proxy, metrics, membership)
+
+
+async def _tidy(fleet: Fleet, index: CacheIndex, upstream: Upstream, stats: Stats) -> None:
+    """The last requests of a server that has left leave traces, so this is due now and then."""
+    while True:
+        await asyncio.sleep(1.0)
+        upstream.keep(fleet.backends.keys() | fleet.render_servers.keys())
+        stats.keep(fleet.backends.keys())
+        index.expire(now := time.monotonic())
+        for rank in fleet.ranks:
+            rank.cache.expire(now)
+
+
+def _descriptor_limit() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 1 << 20 if limit == resource.RLIM_INFINITY else limit
+
+
+def _main_descriptors(fleet: Fleet) -> int:
+    """An eighth is left to the admin port, and one to renders, media and idle upstreams."""
+    limit = _descriptor_limit()
+    reserve = _OWN_DESCRIPTORS + _DESCRIPTORS_PER_BACKEND * len(fleet.backends)
+    return max(limit * 3 // 4 - reserve, limit // 8)
+
+
+def _start_tracer(stack: contextlib.AsyncExitStack, endpoint: str | None) -> Tracer | None:
+    if not endpoint:
+        return None
+    try:
+        from router.admin.tracing import Spans
+    except ImportError:
+        raise ListenError("otlp_endpoint needs an extra: pip install 'warmroute[otel]'") from None
+    spans = Spans(endpoint)
+    stack.push_async_callback(asyncio.to_thread, spans.close)
+    return spans
+
+
+def open_upstream(settings: TlsSettings) -> Upstream:
+    try:
+        return Upstream(settings.backend_ca_file)
+    except ssl.SSLError:
+        raise ListenError("tls.backend_ca_file holds no PEM certificate") from None
+
+
+def _server_tls(settings: TlsSettings) -> ssl.SSLContext | None:
+    if not settings.cert_file:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.cert_file, settings.key_file, password="")
+    except OSError:
+        problem = "tls.cert_file and tls.key_file must be a PEM certificate and its unencrypted key"
+        raise ListenError(problem) from None
+    return context

@@ -1,0 +1,1 @@
+"""One interface to engines, and each kind of engine behind it."""

@@ -1,0 +1,113 @@
+"""The interface that hides what is particular to a kind of engine."""
+
+import enum
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import msgspec
+
+from router.cache.events import EncoderBatch, Event
+from router.protocol.apis import Api
+from router.protocol.prompt import Layout
+from router.upstream import ShortageError, UnreachableError
+
+Get = Callable[[str], Awaitable[tuple[int, bytes]]]
+Page = TypeVar("Page")
+
+
+class EventSource(msgspec.Struct, frozen=True):
+    endpoint: str
+    replay_endpoint: str | None = None
+    topic: str = ""
+
+
+@dataclass(slots=True)
+class RankMetrics:
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+    awake: bool = True
+    progress: float = 0.0  # changes with every step
+
+
+@dataclass(slots=True)
+class EngineMetrics:
+    ranks: dict[int, RankMetrics] = field(default_factory=dict)
+    model: str | None = None
+    started_at: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class CacheConfig:
+    block_tokens: int | None
+    blocks: int | None  # of all ranks together
+    prefix_caching: bool
+    speculates: bool
+
+
+class Handover(msgspec.Struct):
+    """What the reply of an earlier stage holds for a later one."""
+
+    kv_fields: dict[str, Any]  # for the decoder's request
+    embeddings: dict[str, dict[str, Any]]  # what an encoder says of each item, by its identifier
+
+
+class Failure(enum.Flag):
+    """What a reply that is no answer reveals of its cause."""
+
+    TURNED_AWAY = enum.auto()  # it is full or shutting down, and has not run the request
+    NO_ROUTE = enum.auto()
+    BAD_MEDIA = enum.auto()  # a client's media, or the server of its URL, is at fault
+    NOT_FETCHED = enum.auto()  # it may have failed to fetch a media URL
+    UNKNOWN_UUID = enum.auto()  # it has no media under a name that came alone
+    MEDIA_CACHE_DRIFT = enum.auto()  # which the failure itself has mended
+    NO_EMBEDDINGS = enum.auto()
+    NO_PROCESSOR_FIELDS = enum.auto()
+
+
+class Engine(Protocol):
+    """A module with these names. Only the coroutines do I/O, and they raise as `get_page` does."""
+
+    NAME: str
+    RANK_HEADER: str  # which selects a data-parallel rank
+    ADVICE: Mapping[str, str]  # a warning with its cure, by topic
+
+    async def version(self, get: Get) -> str | None: ...
+    async def event_sources(self, get: Get, host: str) -> dict[int, EventSource] | None: ...
+    def parse_metrics(self, page: bytes) -> EngineMetrics: ...
+    def parse_cache_config(self, page: bytes) -> CacheConfig | None: ...
+
+    def decode_batch(self, payload: bytes) -> Sequence[Event]: ...
+    def decode_encoder_batch(self, payload: bytes) -> EncoderBatch | None: ...
+    def batch_time(self, payload: bytes) -> float | None: ...
+
+    def render_request(self, api: Api, model: str | None) -> tuple[str, dict[str, Any]]: ...
+    def parse_layout(self, reply: bytes, adapter: str | None) -> Layout: ...
+    def diagnose(self, status: int, reply: bytes) -> Failure: ...
+    def obeys_rank_header(self, api: Api | None, version: str | None) -> bool: ...
+
+    def prefill_fields(self, api: Api | None, present: Collection[str]) -> dict[str, Any]: ...
+    def embedding_fields(self, embeddings: Mapping[str, dict[str, Any]]) -> dict[str, Any]: ...
+    def parse_handover(self, reply: bytes) -> Handover: ...
+
+
+async def get_page(get: Get, path: str) -> bytes | None:
+    """For a route that serving can do without: empty if it is missing, and None if it fails.
+
+    Raises UnreachableError or ShortageError.
+    """
+    try:
+        status, page = await get(path)
+    except (UnreachableError, ShortageError):
+        raise
+    except OSError:
+        return None
+    return page if status == 200 else b"" if status < 500 else None
+
+
+def decode_page(page: bytes, shape: type[Page]) -> Page | None:
+    try:
+        return msgspec.json.decode(page, type=shape)
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,143 @@
+"""What vLLM's requests and replies have beyond the public APIs: render, stages and errors."""
+
+import re
+import struct
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from router.engines.base import Failure, Handover, decode_page
+from router.protocol.apis import RESPONSES, Api
+from router.protocol.prompt import Layout, MediaItem, pack_tokens
+
+# Both spellings: older engines know only the first, and in newer ones the second overrides it.
+_NO_TENSORS = {"return_mm_kwargs": False, "mm_payload": "none"}
+# Any other key says where to collect an embedding, and holds only for a short time.
+_LASTING_KEYS = frozenset({"metadata", "item_indices", "modality"})
+_SIGNS = {
+    # A wrong host answered, the engine refuses the host, or nobody answered.
+    Failure.NOT_FETCHED: rb"Failed to fetch media|allowed domains|InternalServerError",
+    Failure.UNKNOWN_UUID: rb"Cache miss for ",
+    # The frontend took an item for sent that the core never got. A Messages stream garbles that.
+    Failure.MEDIA_CACHE_DRIFT: rb"Internal server error|errors for ChatCompletionStreamResponse",
+    Failure.NO_EMBEDDINGS: rb"--enable-mm-embeds",
+    Failure.NO_PROCESSOR_FIELDS: rb"trust-request-mm-kwargs",
+}
+_SHUTTING_DOWN = re.compile(rb"after shutdown|[Oo]verloaded_error").search
+_NAMES_A_FIELD = re.compile(rb'does not exist|"param":\s*"').search
+# aiohttp's words for a media URL's server that fails. A timeout has none.
+_ORIGIN_FAILED = re.compile(
+    rb'"message": ?"(?:"|\d+, message=|Cannot connect to host|Server disconnected|Response payload'
+    rb"|\[Errno|Timeout on reading|Connection timeout)"
+).search
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Placeholder(msgspec.Struct):
+    offset: _Count
+    length: _Count
+
+
+class _Features(msgspec.Struct):
+    mm_hashes: dict[str, list[str]] = {}
+    mm_placeholders: dict[str, list[_Placeholder]] = {}
+
+
+class _Sampling(msgspec.Struct):
+    skip_reading_prefix_cache: bool | None = None
+
+
+class _Rendered(msgspec.Struct):
+    token_ids: list[int]
+    features: _Features | None = None
+    sampling_params: _Sampling | None = None
+    cache_salt: str | None = None
+
+
+class _StageReply(msgspec.Struct):
+    kv_transfer_params: dict[str, Any] | None = None
+    ec_transfer_params: dict[str, dict[str, Any]] | None = None
+
+
+_decode_render = msgspec.json.Decoder(_Rendered | list[_Rendered]).decode
+
+
+def render_request(api: Api, model: str | None) -> tuple[str, dict[str, Any]]:
+    """The path, and the fields to add to the client's own. `model` replaces the request's."""
+    return f"{api.path}/render", {"model": model, **_NO_TENSORS} if model else _NO_TENSORS
+
+
+def parse_layout(reply: bytes, adapter: str | None = None) -> Layout:
+    """Render does not say which adapter is in effect, so the caller does. Raises ValueError."""
+    try:
+        rendered = _decode_render(reply)
+        prompts = rendered if isinstance(rendered, list) else [rendered]
+        longest = max(prompts, key=lambda prompt: len(prompt.token_ids))
+        tokens = pack_tokens(longest.token_ids)
+        media = _media_items(longest.features) if longest.features else ()
+    except (KeyError, struct.error, RecursionError) as error:
+        raise ValueError(type(error).__name__) from error
+    length = len(longest.token_ids)
+    if not length or any(item.offset + item.length > length for item in media):
+        raise ValueError("the tokens do not cover the prompt")
+    sampling = longest.sampling_params
+    return Layout(
+        tokens,
+        media,
+        salt=longest.cache_salt or None,
+        adapter=adapter,
+        reads_cache=not (sampling and sampling.skip_reading_prefix_cache),
+        sibling_tokens=sum(len(prompt.token_ids) for prompt in prompts) - length,
+    )
+
+
+def _media_items(features: _Features) -> tuple[MediaItem, ...]:
+    items = [
+        MediaItem(identifier, placeholder.offset, placeholder.length)
+        for modality, placeholders in features.mm_placeholders.items()
+        for identifier, placeholder in zip(features.mm_hashes[modality], placeholders, strict=True)
+    ]
+    return tuple(sorted(items, key=lambda item: item.offset))
+
+
+def diagnose(status: int, reply: bytes) -> Failure:
+    found = Failure(sum(kind.value for kind, sign in _SIGNS.items() if re.search(sign, reply)))
+    if status == 503 or (status == 500 and _SHUTTING_DOWN(reply)):
+        found |= Failure.TURNED_AWAY
+    if status in (403, 405) or (status == 404 and not _NAMES_A_FIELD(reply)):
+        found |= Failure.NO_ROUTE
+    if status == 501 or (status == 500 and _ORIGIN_FAILED(reply)):  # 501 is for a bad data URL
+        found |= Failure.BAD_MEDIA
+    return found
+
+
+def obeys_rank_header(api: Api | None, version: str | None) -> bool:
+    release = re.match(r"(\d{1,9})\.(\d{1,9})", version or "")
+    return api is not RESPONSES or not release or tuple(map(int, release.groups())) >= (0, 35)
+
+
+def prefill_fields(api: Api | None, present: Collection[str]) -> dict[str, Any]:
+    """What makes a request one token long, and keeps its KV cache. None drops a field."""
+    limits = ["max_output_tokens" if api is RESPONSES else "max_tokens"]
+    limits += {"max_completion_tokens"}.intersection(present)
+    return {
+        **dict.fromkeys(limits, 1),
+        **dict.fromkeys(("stream_options", "min_tokens")),
+        **({"store": False} if api is RESPONSES else {}),
+        "stream": False,
+        "kv_transfer_params": {"do_remote_decode": True},
+    }
+
+
+def embedding_fields(embeddings: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
+    """Where to collect them. Empty if a consumer finds them all by their identifiers."""
+    addresses = {name: one for name, one in embeddings.items() if one.keys() - _LASTING_KEYS}
+    return {"ec_transfer_params": addresses} if addresses else {}
+
+
+def parse_handover(reply: bytes) -> Handover:
+    said = decode_page(reply, _StageReply) or _StageReply()
+    kv_fields = {"kv_transfer_params": said.kv_transfer_params} if said.kv_transfer_params else {}
+    return Handover(kv_fields, said.ec_transfer_params or {})

@@ -1,0 +1,301 @@
+"""Keeps what is known of one server true: probes, identity, metrics and event subscriptions."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Coroutine, Hashable, Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import zmq.asyncio
+from yarl import URL
+
+from router.cache.backend import MAX_BLOCK_TOKENS, BackendCache
+from router.engines.base import CacheConfig, EngineMetrics, EventSource, get_page
+from router.engines.identity import identify, list_models
+from router.fleet.backend import Backend, Rank
+from router.fleet.encoder_events import follow_encoder_events
+from router.fleet.subscriber import Subscriber
+from router.log import log
+from router.policy.target import REPORT_INTERVAL_S, EngineReport
+from router.protocol.apis import COMPLETIONS
+from router.protocol.replies import whole_status
+from router.tasks import cancel_all
+from router.upstream import ShortageError, UnreachableError, Upstream, describe
+
+FAILURES_TO_LEAVE, SUCCESSES_TO_RETURN = 3, 2
+PROBE_TIMEOUT_S = 5.0
+CATCH_UP_S = 2.0  # a moment's wait for a replay lets the first request see the whole index
+CONNECT_PATIENCE_S = 4.0
+_CANARY = b'{"prompt":"Hi","max_tokens":1}'
+
+
+@dataclass(frozen=True, slots=True)
+class Intervals:
+    probe_s: float = 1.0
+    identify_s: float = 5.0
+    busy_report_s: float = REPORT_INTERVAL_S
+    stall_s: float = 5.0  # without progress, after which an engine counts as stalled
+
+
+class Monitor:
+    def __init__(
+        self,
+        backend: Backend,
+        upstream: Upstream,
+        headers: Mapping[str, str],
+        events: zmq.asyncio.Context,
+        on_report: Callable[[Rank, EngineReport], None],
+        intervals: Intervals,
+    ) -> None:
+        self.probed = asyncio.Event()
+        self._backend = backend
+        self._upstream = upstream
+        self._headers = headers
+        self._events = events
+        self._on_report = on_report
+        self._intervals = intervals
+        self._sources: dict[int, EventSource] = {}
+        self._started_at: float | None = None
+        self._start_seen_at = 0.0  # when it last named that start time
+        self._streak = 0  # probes in a row that contradict `healthy`
+        self._has_served = False
+        self._identify_at = 0.0
+        self._identifying = asyncio.Lock()
+        self._tasks = [asyncio.create_task(self._probe_often())]
+        self._tasks += [asyncio.create_task(self._scrape_often())] if backend.ranks else []
+        self._followers: dict[Hashable, asyncio.Task[None]] = {}  # by what each one follows
+
+    async def close(self) -> None:
+        self._backend.keep_ranks([])
+        await cancel_all([*self._tasks, *self._followers.values()])
+
+    async def refresh_models(self) -> None:
+        backend = self._backend
+        with contextlib.suppress(OSError):
+            if backend.identity.needs_key:
+                status, listing = await self._get("/v1/models", self._keyed_headers())
+                backend.listing = listing if status == 200 else backend.listing
+                return
+            identity = await list_models(self._get, backend.identity.version)
+            if identity.group == backend.identity.group:
+                backend.set_identity(identity)
+            else:
+                await self._identify()
+
+    async def _get(self, path: str, headers: Mapping[str, str] | None = None) -> tuple[int, bytes]:
+        url, headers = self._backend.url, headers or self._headers
+        return await self._upstream.fetch(url, path, headers, timeout_s=PROBE_TIMEOUT_S)
+
+    def _keyed_headers(self) -> dict[str, str]:
+        accepted = self._backend.authorization
+        return {"Authorization": accepted, **self._headers} if accepted else {**self._headers}
+
+    async def _send_canary(self, rank: Rank, timeout_s: float) -> bool | None:
+        backend, headers = self._backend, self._keyed_headers()
+        headers |= {backend.engine.RANK_HEADER: rank.pin} if rank.pin else {}
+        try:
+            status, reply = await self._upstream.fetch(
+                backend.url, COMPLETIONS.path, headers, [_CANARY], timeout_s
+            )
+        except TimeoutError:
+            raise
+        except OSError as error:
+            return isinstance(error, ShortageError)
+        if status == 200:
+            return whole_status(COMPLETIONS, reply) == 200
+        return False if status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED else None
+
+    async def _probe_often(self) -> None:
+        recheck = self._backend.recheck
+        while True:
+            recheck.clear()
+            with contextlib.suppress(ShortageError):
+                self._judge(await self._probe())
+            self._backend.update()
+            self.probed.set()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._intervals.probe_s):
+                    await recheck.wait()
+                self._identify_at = 0.0
+
+    async def _probe(self) -> str | None:
+        """Returns what is wrong. Raises ShortageError."""
+        backend, is_returning = self._backend, not self._backend.usable
+        try:
+            status, _ = await self._get("/health")
+            itself = "is this router itself: give the engine or the router another --port."
+            backend.warnings.warn("loop", itself, status == HTTPStatus.LOOP_DETECTED)
+            if status != 200:
+                return f"/health answers {status}"
+            if is_returning or time.monotonic() >= self._identify_at:
+                await self._identify()
+        except ShortageError:
+            raise
+        except OSError as error:
+            backend.is_refusing |= isinstance(error, UnreachableError)
+            self._identify_at = 0.0
+            return describe(error)
+        if is_returning:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(CATCH_UP_S):
+                    for number in self._sources.keys() & backend.ranks.keys():
+                        await backend.ranks[number].stream.is_live.wait()
+            backend.is_refusing = False
+            for rank in backend.ranks.values():
+                rank.health.reset()
+        return None
+
+    def _judge(self, problem: str | None) -> None:
+        backend = self._backend
+        self._streak = self._streak + 1 if backend.healthy == bool(problem) else 0
+        if problem and (not backend.healthy or self._streak >= FAILURES_TO_LEAVE):
+            backend.healthy, self._streak = False, 0
+            backend.warnings.warn("down", f"gets no traffic: {problem}.")
+            for rank in backend.ranks.values():
+                rank.health.shows_progress = True  # now silence cannot mean that it is full
+        elif not problem and self._streak >= (SUCCESSES_TO_RETURN if self._has_served else 1):
+            backend.healthy, self._streak, self._has_served = True, 0, True
+            backend.warnings.pop("down", None)
+            log.info("%s is up, and serves %s", backend.url, ", ".join(backend.model_names) or "?")
+
+    async def _identify(self) -> None:
+        backend = self._backend
+        async with self._identifying:
+            self._identify_at = time.monotonic() + self._intervals.identify_s
+            identity = await identify(self._get, backend.identity.version)
+            if backend.settings.role == "render":
+                return backend.set_identity(identity)
+            sources = await identity.engine.event_sources(self._get, URL(backend.url).host or "")
+            self._sources = self._sources if sources is None else sources
+            asked_at, page = time.monotonic(), await get_page(self._get, "/metrics")
+            if not backend.ranks:  # it has left meanwhile
+                return None
+            metrics = identity.engine.parse_metrics(page or b"")
+            was_absent = backend.is_refusing and not metrics.started_at
+            if identity.group != backend.identity.group or was_absent:
+                self._forget_history()
+            backend.set_identity(identity)
+            backend.keep_ranks(sorted(self._sources or metrics.ranks or backend.ranks))
+            if page is not None:
+                self._take(metrics, asked_at)
+            if config := identity.engine.parse_cache_config(page or b""):
+                for rank in backend.ranks.values():
+                    configure_cache(rank.cache, config, max(len(backend.ranks), len(metrics.ranks)))
+                    rank.tells_capacity = bool(config.blocks)
+            await self._follow()
+            return self._advise(caches=not config or config.prefix_caching)
+
+    async def _follow(self) -> None:
+        """Starts and stops the tasks that watch each rank's health and events."""
+        backend = self._backend
+        wanted: dict[Hashable, Callable[[], Coroutine[None, None, None]]] = {}
+        for number, rank in backend.ranks.items():
+            canary = functools.partial(self._send_canary, rank)
+            wanted[rank] = functools.partial(rank.health.watch, canary, self._intervals.stall_s)
+            if source := self._sources.get(number):
+                subscriber = Subscriber(
+                    self._events, backend.engine, source, rank.cache, rank.stream
+                )
+                restarted = functools.partial(self._note_restart, rank)
+                wanted[rank, source] = functools.partial(subscriber.run, restarted)
+        if endpoint := backend.settings.ec_events:
+            follow = functools.partial(follow_encoder_events, self._events, endpoint, backend)
+            wanted[endpoint, len(backend.ranks)] = follow
+        running = self._followers
+        unwanted = [key for key, task in running.items() if key not in wanted or task.cancelling()]
+        await cancel_all([running.pop(key) for key in unwanted])
+        for key in wanted.keys() - running.keys() if backend.ranks else ():
+            running[key] = asyncio.create_task(wanted[key]())
+
+    def _note_restart(self, rank: Rank) -> None:
+        rank.encoder.clear()
+        self._backend.recheck.set()
+
+    def _forget_history(self) -> None:
+        """A subscriber notices a restart by itself, and may have followed the new engine since."""
+        for rank in self._backend.ranks.values():
+            rank.encoder.clear()
+            if not rank.cache.has_events:
+                rank.cache.reset()
+
+    def _advise(self, caches: bool) -> None:
+        backend, overdue_at = self._backend, time.monotonic() - CONNECT_PATIENCE_S
+        backend.warnings.warn(
+            "key",
+            "refuses the backend_api_key: set it to the engine's --api-key."
+            if "Authorization" in self._headers
+            else "will not list its models without a key, so it gets requests for any model. "
+            "To route by model, name tenants and set backend_api_key.",
+            backend.identity.needs_key,
+        )
+        generates = backend.settings.role != "encode"
+        backend.advise("caching", generates and not caches)
+        backend.advise("events", generates and caches and not self._sources)
+        dead = [
+            source.endpoint
+            for number, source in self._sources.items()
+            if number in backend.ranks
+            and (stream := backend.ranks[number].stream).state == "connecting"
+            and stream.changed_at < overdue_at
+        ]
+        backend.advise("event socket", bool(dead), ", ".join(dead))
+
+    async def _scrape_often(self) -> None:
+        backend, due_at = self._backend, 0.0
+        while True:
+            await asyncio.sleep(self._intervals.busy_report_s)
+            now = time.monotonic()
+            if backend.healthy and (now >= due_at or any(map(_is_busy, backend.ranks.values()))):
+                due_at = now + self._intervals.probe_s
+                with contextlib.suppress(OSError):
+                    status, page = await self._get("/metrics")
+                    self._take(backend.engine.parse_metrics(page if status == 200 else b""), now)
+
+    def _take(self, metrics: EngineMetrics, asked_at: float) -> None:
+        backend = self._backend
+        is_renamed = metrics.model not in (None, backend.served_name)
+        backend.served_name = metrics.model or backend.served_name
+        if metrics.started_at:
+            if self._started_at not in (None, metrics.started_at):
+                self._start_over()
+            self._started_at, self._start_seen_at = metrics.started_at, asked_at
+        for number, rank in backend.ranks.items():
+            rank.health.shows_progress = number in metrics.ranks
+            if figures := metrics.ranks.get(number):
+                rank.health.has_progressed |= figures.progress != rank.progress
+                rank.progress, rank.awake = figures.progress, figures.awake
+                # Sleep empties the cache, but the event that says so waits for the next step.
+                # Until then a replay brings the old blocks back, so clearing once is not enough.
+                if not rank.awake:
+                    rank.cache.clear_gpu()
+                    rank.encoder.clear()
+                report = EngineReport(figures.running, figures.waiting, figures.kv_usage)
+                self._on_report(rank, report)
+        backend.update(is_renamed)
+
+    def _start_over(self) -> None:
+        self._forget_history()
+        self._backend.warnings.clear()  # most are cured by a restart with other flags
+        for number, rank in self._backend.ranks.items():
+            rank.health.reset()
+            # A subscription from the last engine's time is dead, though a proxy may keep it open.
+            task = self._followers.get((rank, self._sources.get(number)))
+            if task and rank.stream.connected_at < self._start_seen_at:
+                rank.stream.restarts += 1
+                task.cancel()
+        self._backend.recheck.set()
+
+
+def _is_busy(rank: Rank) -> bool:
+    return bool(rank.in_flight or (rank.report and (rank.report.running or rank.report.waiting)))
+
+
+def configure_cache(cache: BackendCache, config: CacheConfig, ranks: int) -> None:
+    cache.enabled = config.prefix_caching
+    cache.speculates = config.speculates
+    if config.block_tokens and config.block_tokens <= MAX_BLOCK_TOKENS:
+        cache.suggest_block_size(config.block_tokens)
+    if config.blocks:
+        cache.capacity_blocks = max(1, config.blocks // ranks)

@@ -1,0 +1,204 @@
+"""Recent layouts: whole for a repeated request, and in part for one that extends it.
+
+What they do not cover is estimated from the averages of earlier renders.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from router.protocol.prompt import TOKEN_BYTES, Layout, Outline, Prompt
+
+MAX_MEMO_BYTES = 128 << 20
+_ENTRY_BYTES, _MARK_BYTES, _MEDIA_BYTES = 1024, 100, 256
+# A dict whose keys turn over is rebuilt again and again. With all marks in one, that stops the loop
+# for tens of milliseconds, and malloc keeps the old 20 MiB table beside the new one.
+_SHARDS = 251
+_RATE = 0.1
+# Surprise hits are believed at once and forgotten slowly, since missing one costs a whole prefill.
+_GAIN_RISE, _GAIN_FALL = 0.3, 0.03
+# A text render's time is a fixed part, and as much again for this many bytes.
+_TEXT_BYTES_PER_UNIT = 8192
+_UNMEASURED_UNIT_S = {False: 0.002, True: 0.02}
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    prompt: Prompt
+    expires_at: float  # after which it is only an estimate
+    digests: list[int]
+    text_bytes: int
+    media_at: list[int]
+    size_bytes: int
+
+    def tokens_before(self, text_bytes: int, items: int) -> int:
+        """Interpolates between the places that are known: both ends, and each media item."""
+        layout = self.prompt.layout
+        media = layout.media
+        start, stop = (0, 0), (self.text_bytes, len(layout))
+        if len(media) == len(self.media_at):
+            if items:
+                start = self.media_at[items - 1], media[items - 1].offset + media[items - 1].length
+            if items < len(media):
+                stop = self.media_at[items], media[items].offset
+        elif media and items < len(self.media_at):  # such as a video that became several items
+            stop = self.media_at[0], media[0].offset
+        share = min(1.0, (text_bytes - start[0]) / max(1, stop[0] - start[0]))
+        return start[1] + int(share * (stop[1] - start[1]))
+
+
+@dataclass(frozen=True, slots=True)
+class Overlap:
+    """The start that a request shares with a known one."""
+
+    layout: Layout
+    tokens: int
+    text_bytes: int
+    items: int
+    is_whole: bool  # of the known request
+
+
+class Memo:
+    def __init__(self, max_bytes: int = MAX_MEMO_BYTES) -> None:
+        self.size_bytes = 0
+        self._max_bytes = max_bytes
+        self._entries: OrderedDict[tuple[Hashable, int], Entry] = OrderedDict()
+        # By group, shard and digest. The latest entry wins.
+        self._marks: dict[Hashable, list[dict[int, Entry]]] = {}
+
+    def get(self, group: Hashable, key: int, now: float) -> Prompt | None:
+        entry = self._entries.get((group, key))
+        if entry is None or entry.expires_at <= now:
+            return None
+        self._entries.move_to_end((group, key))
+        return entry.prompt
+
+    def overlap(self, group: Hashable, outline: Outline) -> Overlap | None:
+        shards, digests = self._marks.get(group), outline.digests
+        if shards is None:
+            return None
+        for mark in reversed(range(len(digests))):
+            digest = digests[mark]
+            if entry := shards[digest % _SHARDS].get(digest):
+                layout = entry.prompt.layout
+                text_bytes, items = outline.positions[mark]
+                is_whole = mark + 1 == len(entry.digests)
+                tokens = len(layout) if is_whole else entry.tokens_before(text_bytes, items)
+                return Overlap(layout, tokens, text_bytes, items, is_whole)
+        return None
+
+    def put(
+        self, group: Hashable, key: int, outline: Outline, layout: Layout, expires_at: float
+    ) -> None:
+        self.forget(group, key)
+        # A batch's outline runs through all its prompts, while its layout is only one of them.
+        digests = [] if layout.sibling_tokens else outline.digests
+        # The index keeps its own spelling of the tokens with the layout.
+        size = 2 * len(layout.tokens) + _ENTRY_BYTES
+        size += _MARK_BYTES * len(digests) + _MEDIA_BYTES * len(outline.media_at)
+        entry = Entry(
+            Prompt.whole(layout), expires_at, digests, outline.text_bytes, outline.media_at, size
+        )
+        self._entries[group, key] = entry
+        if group not in self._marks:
+            self._marks[group] = [{} for _ in range(_SHARDS)]
+        shards = self._marks[group]
+        for digest in digests:
+            shards[digest % _SHARDS][digest] = entry
+        self.size_bytes += size
+        while self.size_bytes > self._max_bytes:
+            self.forget(*next(iter(self._entries)))
+
+    def forget(self, group: Hashable, key: int) -> None:
+        if entry := self._entries.pop((group, key), None):
+            self.size_bytes -= entry.size_bytes
+            shards = self._marks[group]
+            for digest in entry.digests:
+                marks = shards[digest % _SHARDS]
+                if marks.get(digest) is entry:
+                    del marks[digest]
+                    if not marks:
+                        marks.clear()  # frees the table, since its group may have left for good
+
+
+@dataclass(slots=True)
+class Averages:
+    """Of one group's traffic."""
+
+    tokens_per_byte: float = 0.25
+    tokens_per_item: float = 1000.0
+    # The share of an overlap's tokens that really recur. Templates may rewrite earlier turns.
+    trust: float = 1.0
+    # The share of a prompt's unknown part that a render finds in some cache.
+    gain: float = 1.0
+    # The same for one that branches off a known prompt. It rises when conversations behind a shared
+    # system prompt come here midway: from another replica, or after a restart.
+    branch_gain: float = 0.0
+    text_unit_s: float | None = None
+    media_unit_s: float | None = None
+
+    def guess(self, outline: Outline, overlap: Overlap | None, request_key: int = 0) -> Prompt:
+        text_bytes, items = outline.text_bytes, len(outline.media_at)
+        if overlap:
+            text_bytes, items = text_bytes - overlap.text_bytes, items - overlap.items
+        rest = max(1, int(text_bytes * self.tokens_per_byte + items * self.tokens_per_item))
+        if not overlap:
+            return Prompt.unknown(rest)
+        known = int(overlap.tokens * self.trust)
+        return Prompt(overlap.layout, known, overlap.tokens + rest, False, request_key)
+
+    def render_seconds(self, outline: Outline) -> float:
+        """Low until it has been measured, so that it gets measured."""
+        has_media = bool(outline.media_at)
+        unit_s = self.media_unit_s if has_media else self.text_unit_s
+        return (unit_s or _UNMEASURED_UNIT_S[has_media]) * _units(outline)
+
+    def is_measured(self, outline: Outline) -> bool:
+        return (self.media_unit_s if outline.media_at else self.text_unit_s) is not None
+
+    def learn_cost(self, outline: Outline, seconds: float) -> None:
+        unit_s = seconds / _units(outline)
+        if outline.media_at:
+            self.media_unit_s = _toward_typical(self.media_unit_s, unit_s)
+        else:
+            self.text_unit_s = _toward_typical(self.text_unit_s, unit_s)
+
+    def learn_shape(self, outline: Outline, overlap: Overlap | None, layout: Layout) -> None:
+        media_tokens = sum(item.length for item in layout.media)
+        if outline.media_at:
+            self.tokens_per_item += _RATE * (
+                media_tokens / len(outline.media_at) - self.tokens_per_item
+            )
+        if outline.text_bytes >= 256:  # below that it is mostly template
+            density = (len(layout) + layout.sibling_tokens - media_tokens) / outline.text_bytes
+            self.tokens_per_byte += _RATE * (density - self.tokens_per_byte)
+        if overlap and overlap.tokens:
+            recurred = min(1.0, shared_tokens(overlap.layout, layout) / overlap.tokens)
+            self.trust += _RATE * (recurred - self.trust)
+
+
+def learn_gain(known: float, seen: float) -> float:
+    return known + (_GAIN_RISE if seen > known else _GAIN_FALL) * (seen - known)
+
+
+def _units(outline: Outline) -> float:
+    return len(outline.media_at) or 1 + outline.text_bytes / _TEXT_BYTES_PER_UNIT
+
+
+def _toward_typical(known: float | None, seen: float) -> float:
+    """Falls fast, as a renderer's first answers are slow; and one stall counts for little."""
+    if known is None:
+        return seen
+    return (known + seen) / 2 if seen < known else known + _RATE * (min(seen, 4 * known) - known)
+
+
+def shared_tokens(first: Layout, second: Layout) -> int:
+    same, differs = 0, min(len(first), len(second)) + 1
+    while differs - same > 1:
+        middle = (same + differs) // 2
+        start = same * TOKEN_BYTES
+        if second.tokens.startswith(first.tokens[start : middle * TOKEN_BYTES], start):
+            same = middle
+        else:
+            differs = middle
+    return same

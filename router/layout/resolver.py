@@ -1,0 +1,382 @@
+"""Finds out as much of a request's layout as is worth the wait.
+
+    known (token ids, or in the memo)       route at once
+    has a media URL that is new             route at once, render once the engine has fetched it
+    one candidate                           route at once
+    continues a known request               route at once from the shared part, render behind
+    likely gain <= the render's cost        the same, from whatever it shares with a known one
+    otherwise                               wait for the render, up to a deadline
+
+A sample of the requests that need no render gets one anyway, as a check.
+"""
+
+import asyncio
+import copy
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from cachetools import LRUCache
+from prometheus_client import Histogram
+
+from router.cache.index import CacheIndex
+from router.engines.identity import Group
+from router.fleet.backend import Backend, Rank
+from router.fleet.fleet import Replicas, Route
+from router.layout.memo import Averages, Memo, Overlap, learn_gain, shared_tokens
+from router.layout.renderers import Render, Renderers, RenderJob, Urgency
+from router.policy.booking import Booking
+from router.protocol.prompt import Layout, Outline, Prompt
+from router.settings import RenderSettings
+
+SOURCES = ("rendered", "memo", "token_ids", "extension", "skipped", "awaited", "failed")
+
+SAMPLE_EVERY, SAMPLE_GAP_S = 64, 1.0
+# A sample that is waited for also checks the index, but only a short wait is worth that.
+SAMPLE_WAIT_S = 0.05
+MIN_TRUST = 0.5
+MIN_DEADLINE_S, UNMEASURED_DEADLINE_S = 0.5, 2.0
+# A request that adds less than this share to a known one can leave its render to a later turn.
+MIN_NEW_SHARE = 1 / 16
+# Text is cheap enough to render behind from this share on, which settles its prediction.
+MIN_NEW_TEXT_SHARE = 1 / 32
+# What an item in an encoder's cache saves, as a share of computing its tokens.
+ENCODER_SHARE = 0.5
+MAX_FETCHED_URLS = 100_000
+# By then the events of a request that has been answered are in.
+LAST_LOOK_S = 0.25
+LOOK_EVERY_S = 1.0
+SLOW_TOKEN_S = 0.1
+# Measured lag includes the difference between two clocks, which may be hours.
+LONGEST_LAG_S = 30.0
+
+
+@dataclass(slots=True)
+class Lookup:
+    """What is known of a request in one group, and what is left to do after its dispatch."""
+
+    prompt: Prompt
+    source: str
+    overlap: Overlap | None = None
+    wants_render: bool = False
+    may_render: bool = False
+    was_shed: bool = False
+    render: Render | None = None
+    failure: str | None = None
+    awaited_earlier: bool = False  # it waited for the render of the request that it continues
+
+
+class Resolver:
+    def __init__(
+        self,
+        settings: RenderSettings,
+        renderers: Renderers,
+        index: CacheIndex,
+        prefill_seconds: Callable[[Rank, int], float] | None,  # None if the policy ignores caches
+        render_s: Histogram,
+    ) -> None:
+        self.memo = Memo()
+        self.sources: Counter[str] = Counter()
+        self.fallbacks: Counter[str] = Counter()
+        self.behind: Counter[str] = Counter()  # by outcome
+        self._settings = settings
+        self._always = settings.mode == "always"
+        self._renderers = renderers
+        self._index = index
+        self._prefill_seconds = prefill_seconds
+        self._render_s = render_s
+        self._averages: defaultdict[Group, Averages] = defaultdict(Averages)
+        self._renders: dict[Hashable, Render] = {}
+        self._endings: defaultdict[Group, dict[int, Render]] = defaultdict(dict)  # by last mark
+        self._fetched: LRUCache[int, bool] = LRUCache(MAX_FETCHED_URLS)
+        self._unsampled = 0
+        self._sampled_at = -math.inf
+
+    async def resolve(self, job: RenderJob, route: Route) -> dict[Hashable, Lookup]:
+        """By group."""
+        lookups = [self._look_up(job, replicas, route) for replicas in route.groups.values()]
+        found = [await lookups[0]] if len(lookups) == 1 else await asyncio.gather(*lookups)
+        for one in found:
+            self.sources["awaited" if one.awaited_earlier and not one.failure else one.source] += 1
+        return dict(zip(route.groups, found, strict=True))
+
+    async def render_afresh(self, job: RenderJob, replicas: Replicas) -> Lookup:
+        """For an explanation. Nothing is learned from it."""
+        outline, render = job.request.outline(), self._renderers.start
+        is_off = outline.media_urls and not self._settings.media_urls
+        started = "media_urls_off" if is_off else render(job, replicas, Urgency.EXPLAIN)
+        result = started if isinstance(started, str) else await started.wait()
+        if isinstance(result, Layout):
+            return Lookup(Prompt.whole(result), "rendered")
+        return Lookup(Averages().guess(outline, None), "failed", failure=result)
+
+    def note_fetched(self, job: RenderJob) -> None:
+        """A URL that comes again after an engine has fetched it works more than once."""
+        self._fetched.update(dict.fromkeys(job.request.outline().media_urls, True))
+
+    async def _look_up(self, job: RenderJob, replicas: Replicas, route: Route) -> Lookup:
+        request, group, now = job.request, replicas.group, time.monotonic()
+        if not self._always:
+            if layout := request.own_layout:
+                layout.adapter = replicas.adapter
+                return Lookup(Prompt.whole(layout), "token_ids")
+            if prompt := self.memo.get(group, request.key, now):
+                sampled = self._is_sampled(now)
+                return Lookup(prompt, "memo", wants_render=sampled, may_render=sampled)
+        outline, has_choice = request.outline(), bool(self._prefill_seconds and route.ranks[1:])
+        job.has_new_urls = not all(map(self._fetched.get, outline.media_urls))
+        lookup = self._estimate(group, outline, request.key)
+        if lookup.source == "skipped" and has_choice and (earlier := self._extended(group, job)):
+            await earlier.wait(self._deadline_s(group, outline))
+            lookup = self._estimate(group, outline, request.key)
+            lookup.awaited_earlier = True
+        if outline.media_urls and not self._settings.media_urls:
+            return lookup
+        lookup.may_render = True
+        if job.has_new_urls:
+            lookup.wants_render = self._always or has_choice or self._is_sampled(now)
+            return lookup
+        # Only its layout shows on which engines a prefix-LM model's media fit.
+        if self._always or (route.settings.prefix_lm and outline.media_at):
+            return await self._wait(job, replicas, lookup, None)
+        deadline_s = self._weigh(job, replicas, lookup, has_choice)
+        return await self._wait(job, replicas, lookup, deadline_s) if deadline_s else lookup
+
+    def _estimate(self, group: Group, outline: Outline, request_key: int) -> Lookup:
+        overlap = self.memo.overlap(group, outline)
+        guess = self._averages[group].guess(outline, overlap, request_key)
+        extends = overlap and (overlap.is_whole or 2 * overlap.tokens >= guess.total_tokens)
+        return Lookup(guess, "extension" if extends else "skipped", overlap)
+
+    def _extended(self, group: Group, job: RenderJob) -> Render | None:
+        """The render, still in progress, of a request that this one continues."""
+        endings = self._endings[group]
+        if not endings or (group, job.request.key) in self._renders:
+            return None
+        return next((endings[end] for end in endings.keys() & job.request.outline().digests), None)
+
+    def _deadline_s(self, group: Group, outline: Outline) -> float:
+        averages = self._averages[group]
+        least_s = MIN_DEADLINE_S if averages.is_measured(outline) else UNMEASURED_DEADLINE_S
+        return max(4 * averages.render_seconds(outline), least_s)
+
+    def _weigh(
+        self, job: RenderJob, replicas: Replicas, lookup: Lookup, has_choice: bool
+    ) -> float | None:
+        """How long to wait for a render, if at all."""
+        group = replicas.group
+        outline, averages, guess = job.request.outline(), self._averages[group], lookup.prompt
+        cost_s, deadline_s = averages.render_seconds(outline), self._deadline_s(group, outline)
+        if self._is_sampled(time.monotonic()):
+            lookup.wants_render = True
+            if cost_s < SAMPLE_WAIT_S and not outline.media_at:
+                return deadline_s
+        if not (has_choice and self._prefill_seconds):
+            return None
+        share = averages.gain
+        if lookup.source == "extension" and lookup.overlap and averages.trust >= MIN_TRUST:
+            new_share = 1 - lookup.overlap.tokens / guess.total_tokens
+            has_expired = lookup.overlap.text_bytes == outline.text_bytes
+            least_share = MIN_NEW_SHARE if outline.media_at else MIN_NEW_TEXT_SHARE
+            lookup.wants_render |= new_share >= least_share or has_expired
+            if lookup.overlap.is_whole or new_share < MIN_NEW_SHARE:
+                return None
+            share = averages.branch_gain
+        else:
+            lookup.wants_render = True
+            if (group, job.request.key) in self._renders:
+                share = 1.0  # its twin is about to be held somewhere
+        unknown_tokens = guess.total_tokens - guess.known_tokens
+        gain_s = share * self._prefill_seconds(replicas.ranks[0], unknown_tokens)
+        return (
+            max(deadline_s, gain_s)
+            if gain_s > cost_s or not averages.is_measured(outline)
+            else None
+        )
+
+    def _is_sampled(self, now: float) -> bool:
+        self._unsampled += 1
+        if self._unsampled < SAMPLE_EVERY or now - self._sampled_at < SAMPLE_GAP_S:
+            return False
+        self._unsampled, self._sampled_at = 0, now
+        return True
+
+    async def _wait(
+        self, job: RenderJob, replicas: Replicas, lookup: Lookup, deadline_s: float | None
+    ) -> Lookup:
+        result: Layout | Render | str = self.start_render(job, replicas, lookup, Urgency.NEEDED)
+        if isinstance(result, Render):
+            lookup.render = result
+            result = await result.wait(deadline_s)
+        if isinstance(result, Layout):
+            return Lookup(Prompt.whole(result), "rendered")
+        self.fallbacks[result] += 1
+        lookup.source, lookup.failure = "failed", result
+        lookup.wants_render = lookup.may_render = False
+        return lookup
+
+    def start_render(
+        self,
+        job: RenderJob,
+        replicas: Replicas,
+        lookup: Lookup,
+        urgency: Urgency,
+        avoid: Backend | None = None,
+    ) -> Render | str:
+        name: Hashable = object() if self._always else (replicas.group, job.request.key)
+        shared = self._renders.get(name)
+        if shared and not shared.task.cancelling():
+            return shared
+        render = self._renderers.start(job, replicas, urgency, avoid)
+        if isinstance(render, str):
+            return render
+        self._renders[name], before = render, copy.copy(lookup)
+        endings, ending = self._endings[replicas.group], (job.request.outline().digests or [0])[-1]
+        if not self._always:
+            endings[ending] = render
+
+        def land(result: Layout | str) -> None:
+            if self._renders.get(name) is render:
+                del self._renders[name]
+            if endings.get(ending) is render:
+                del endings[ending]
+            if isinstance(result, Layout):
+                self._learn(job, replicas, before, render, result)
+
+        render.when_done(land)
+        return render
+
+    def _learn(
+        self, job: RenderJob, replicas: Replicas, before: Lookup, render: Render, layout: Layout
+    ) -> None:
+        group = replicas.group
+        outline, averages = job.request.outline(), self._averages[group]
+        self._render_s.labels("media" if outline.media_at else "text").observe(render.seconds)
+        averages.learn_cost(outline, render.seconds)
+        averages.learn_shape(outline, before.overlap, layout)
+        if self._always and not outline.media_urls:  # whose next turn may not wait
+            return
+        lasts_s = self._settings.media_url_ttl_s if outline.media_urls else math.inf
+        self.memo.put(group, job.request.key, outline, layout, time.monotonic() + lasts_s)
+        others = [rank for rank in replicas.ranks if rank not in render.sent_to]
+        if not others:
+            return
+        whole, guess = Prompt.whole(layout), before.prompt
+        if before.source == "skipped" or averages.trust < MIN_TRUST:
+            averages.gain = learn_gain(averages.gain, self._share_found(guess, whole, others))
+        elif before.overlap and not before.overlap.is_whole:
+            # From the true fork, or the estimate's own error would pass for a gain.
+            shared = shared_tokens(before.overlap.layout, layout)
+            found = self._share_found(Prompt(layout, shared, len(layout), False), whole, others)
+            averages.branch_gain = learn_gain(averages.branch_gain, found)
+
+    def _share_found(self, guess: Prompt, whole: Prompt, ranks: list[Rank]) -> float:
+        """How much of what the guess did not know one of the ranks holds."""
+        caches, now = [rank.cache for rank in ranks], time.monotonic()
+        known, found = (self._index.match(prompt, caches, now) for prompt in (guess, whole))
+        gained = 0.0
+        for rank, part, full in zip(ranks, known, found, strict=True):
+            encoded_tokens = sum(
+                item.length
+                for item in whole.layout.media
+                if item.offset >= max(full.tokens, guess.known_tokens)
+                and item.identifier in rank.encoder
+            )
+            gained = max(gained, full.tokens - part.tokens + ENCODER_SHARE * encoded_tokens)
+        return min(1.0, gained / max(1, whole.total_tokens - guess.known_tokens))
+
+
+class FollowUp:
+    """The render that runs behind a request which was dispatched without one."""
+
+    def __init__(
+        self,
+        resolver: Resolver,
+        job: RenderJob,
+        replicas: Replicas,
+        lookup: Lookup,
+        booking: Booking,
+        candidates: Sequence[Rank],
+    ) -> None:
+        self._resolver = resolver
+        self._job: RenderJob | None = job
+        self._replicas = replicas
+        self._lookup = lookup
+        self._booking = booking
+        self._rank = cast(Rank, booking.target)
+        self._candidates = candidates
+        self._is_following = False
+        self._timer: asyncio.TimerHandle | None = None
+        # A URL may work only once, and that once is the engine's. And a renderer decodes media on
+        # the thread that serving uses, so a request that is in the right place already can wait.
+        outline = job.request.outline()
+        self.look(not outline.media_urls and (lookup.source == "skipped" or not outline.media_at))
+
+    @property
+    def _needs_body(self) -> bool:
+        """Events with unknown parents can be placed only by the layout of a prompt sent there."""
+        cache = self._rank.cache
+        return self._lookup.may_render and (cache.missed_events or bool(cache.orphans))
+
+    def look(self, may_start: bool = True) -> None:
+        lookup, job, behind = self._lookup, self._job, self._resolver.behind
+        is_needed = bool(self._rank.cache.orphans) and not lookup.prompt.exact
+        if job and may_start and lookup.may_render and (is_needed or lookup.wants_render):
+            urgency, busy = Urgency.NEEDED if is_needed else Urgency.OPTIONAL, self._rank.backend
+            render = self._resolver.start_render(job, self._replicas, lookup, urgency, busy)
+            lookup.wants_render = False
+            if isinstance(render, str):
+                behind["shed"] += not lookup.was_shed
+                lookup.was_shed = True
+            else:
+                lookup.render, lookup.may_render = render, False
+                render.is_excused = bool(job.request.outline().media_urls)
+                failed = "url_failed" if render.is_excused else "failed"
+                render.when_done(
+                    lambda got: behind.update([failed if type(got) is str else "done"])
+                )
+        if lookup.render and not self._is_following:
+            self._is_following = lookup.render.has_followers = True
+            lookup.render.sent_to.append(self._rank)
+            lookup.render.when_done(self._settle)
+
+    def keep_body(
+        self, is_in_the_way: Callable[[], bool], release: Callable[[], None], waited_s: float = 0.0
+    ) -> None:
+        """From the first token, for as long as the request's events may yet call for a render."""
+        self.look()
+        rank = self._rank
+        # If the prompt filled no new block, the output has to fill one.
+        due_s = LAST_LOOK_S + SLOW_TOKEN_S * rank.cache.geometry.block_tokens
+        due_s += min(rank.stream.lag_s, LONGEST_LAG_S)
+        are_unread = rank.stream.state == "replaying" or waited_s < due_s
+        if self._needs_body and are_unread and not is_in_the_way():
+            self._timer = asyncio.get_running_loop().call_later(
+                LOOK_EVERY_S, self.keep_body, is_in_the_way, release, waited_s + LOOK_EVERY_S
+            )
+        else:
+            self._job = self._timer = None
+            release()
+
+    def close(self, served: bool) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if served and self._job and self._needs_body:
+            asyncio.get_running_loop().call_later(LAST_LOOK_S, self.look)
+
+    def _settle(self, layout: Layout | str) -> None:
+        if isinstance(layout, str):
+            return
+        booking, forecast = self._booking, self._booking.forecast
+        # Another group has other tokens, so its estimate stands.
+        peers = [one.cache for one in self._candidates if one.group == self._replicas.group]
+        if (best_tokens := forecast.settle(layout, peers)) is not None:
+            others_tokens = booking.best_tokens if len(peers) < len(self._candidates) else 0
+            booking.best_tokens = max(best_tokens, others_tokens)
+        forecast.learn(layout, time.monotonic())
+        for item in layout.media:
+            if item.offset + item.length > forecast.prompt.known_tokens:
+                self._rank.encoder.store(item.identifier, item.length)

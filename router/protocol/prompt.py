@@ -1,0 +1,188 @@
+"""What is known of a prompt: its layout, which takes an engine, and its outline, which does not.
+
+A layout is all that a prefix cache sees: token ids, media, salt and adapter. An outline is a series
+of marks along the request's JSON, by which a request that extends it is recognised. A mark is a
+digest of everything before it. There is one after each message, content part and media item, and
+more inside long texts, at places that depend only on what precedes them.
+"""
+
+import re
+import struct
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+import xxhash
+
+from router.protocol.errors import ApiError
+from router.protocol.jsontext import Fields, is_set, opens_with, split_list, split_object
+
+TOKEN_BYTES = 4
+MEDIA_KEYS = frozenset(
+    {"input_audio"} | {f"{m}_{f}" for m in ("image", "video", "audio") for f in ("url", "embeds")}
+)
+PART_LIST_KEYS = ("content", "output")
+_MAY_BE_MEDIA = MEDIA_KEYS | {"source"}  # the latter of an image in Messages
+
+_MIN_STEP_BYTES = 128
+_STEPS_PER_TEXT = 32
+_MAX_MARKS = 4096
+_MAX_PART_DEPTH = 4
+_SCHEME_WITHIN_BYTES = 4096
+_REMOTE = re.compile(rb'"\s*(?:https?|file):', re.IGNORECASE)
+# Claude Code changes this system block with every request, and vLLM drops it.
+_BILLING = b'"x-anthropic-billing-header'
+_IMAGE = msgspec.Raw(b'"image"')
+_SPLIT_AT_ONCE_BYTES = 1 << 15
+
+_split_parts = msgspec.json.Decoder(list[Fields | str]).decode
+_OPENS_PARTS = re.compile(rb'\[\s*["{]').match
+
+
+def pack_tokens(token_ids: Sequence[int]) -> bytes:
+    """Raises struct.error for an id that does not fit."""
+    packed = array("I")
+    try:
+        # A third faster than struct.pack, or than the constructor.
+        packed.fromlist(token_ids if type(token_ids) is list else list(token_ids))
+    except (OverflowError, TypeError) as error:
+        raise struct.error(error) from None
+    return packed.tobytes()
+
+
+class MediaItem(msgspec.Struct, frozen=True, gc=False):
+    identifier: str
+    offset: int
+    length: int
+
+
+@dataclass(slots=True, eq=False)
+class Layout:
+    tokens: bytes
+    media: tuple[MediaItem, ...] = ()  # by offset
+    salt: str | None = None
+    adapter: str | None = None
+    reads_cache: bool = True
+    # A batch of prompts is represented by its longest; this counts the tokens of the others.
+    sibling_tokens: int = 0
+    # The index's spelling of this layout, by block geometry. See cache/keys.py.
+    keys: dict[tuple[int, int], bytes] = field(default_factory=dict, repr=False)
+
+    def __len__(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+
+class Prompt(msgspec.Struct, frozen=True, gc=False):
+    """What is known of a request: it starts with the first `known_tokens` of `layout`."""
+
+    layout: Layout
+    known_tokens: int
+    total_tokens: int
+    exact: bool
+    request_key: int = 0  # of an estimate, whose layout is another request's
+
+    @classmethod
+    def whole(cls, layout: Layout) -> "Prompt":
+        length = len(layout)
+        return cls(layout, length, length + layout.sibling_tokens, not layout.sibling_tokens)
+
+    @classmethod
+    def unknown(cls, estimated_tokens: int) -> "Prompt":
+        return cls(_EMPTY, 0, estimated_tokens, False)
+
+
+_EMPTY = Layout(b"")
+
+
+@dataclass(slots=True)
+class Outline:
+    digests: list[int] = field(default_factory=list)
+    positions: list[tuple[int, int]] = field(default_factory=list)  # text bytes, media items
+    text_bytes: int = 0
+    media_at: list[int] = field(default_factory=list)  # the text bytes before each item
+    media_urls: list[int] = field(default_factory=list)  # digests of those that a server fetches
+
+
+def outline_of(values: list[msgspec.Raw], seed: int, leading_bytes: int) -> Outline:
+    """`seed` and `leading_bytes` stand for what a template puts first, such as tools."""
+    outliner = _Outliner(seed, leading_bytes)
+    if leading_bytes >= _MIN_STEP_BYTES:
+        outliner.mark()
+    for value in values:
+        outliner.add(value, 0)
+        outliner.mark()
+    return outliner.outline
+
+
+def _parts_of(value: msgspec.Raw) -> Iterable[Fields | str | msgspec.Raw]:
+    """A long list's are split one at a time. Raises ApiError or ValueError."""
+    if len(value) <= _SPLIT_AT_ONCE_BYTES:
+        return _split_parts(value)
+    items = split_list(value)
+    return (split_object(one) if opens_with(one, b"{") else one for one in items)
+
+
+def _is_media(part: Fields) -> bool:
+    """A client that dumps its models sends every key, with null in those that it does not use."""
+    if "source" in part and "type" in part and part["type"] == _IMAGE:
+        return True
+    keys = MEDIA_KEYS.intersection(part)
+    return any(is_set(part, key) or is_set(part, "uuid") for key in keys)
+
+
+class _Outliner:
+    def __init__(self, seed: int, leading_bytes: int) -> None:
+        self.outline = Outline(text_bytes=leading_bytes)
+        self._hash = xxhash.xxh3_64(seed=seed)
+        self._marked = (0, 0)
+
+    def mark(self) -> None:
+        outline = self.outline
+        position = outline.text_bytes, len(outline.media_at)
+        if position != self._marked and len(outline.digests) < _MAX_MARKS:
+            self._marked = position
+            outline.digests.append(self._hash.intdigest())
+            outline.positions.append(position)
+
+    def add(self, value: msgspec.Raw, depth: int) -> None:
+        if depth > _MAX_PART_DEPTH or not _OPENS_PARTS(value):
+            self._add_text(memoryview(value))
+            return
+        try:
+            for part in _parts_of(value):
+                if not isinstance(part, dict):
+                    self._add_text(memoryview(part.encode() if isinstance(part, str) else part))
+                elif not _MAY_BE_MEDIA.isdisjoint(part) and _is_media(part):
+                    self._add_media(part)
+                elif "text" not in part or memoryview(part["text"])[: len(_BILLING)] != _BILLING:
+                    self._add_part(part, depth)
+                self.mark()
+        except (ApiError, ValueError, RecursionError):  # it costs affinity, not the answer
+            self._add_text(memoryview(value))
+
+    def _add_part(self, part: Fields, depth: int) -> None:
+        for key, value in part.items():
+            if key in PART_LIST_KEYS:
+                self.add(value, depth + 1)
+            elif key != "cache_control":  # clients move it to the latest turn
+                self._add_text(memoryview(value))
+
+    def _add_media(self, part: Fields) -> None:
+        outline = self.outline
+        outline.media_at.append(outline.text_bytes)
+        for key, value in part.items():
+            if key != "cache_control":
+                self._hash.update(memoryview(value))
+            if key in _MAY_BE_MEDIA and _REMOTE.search(memoryview(value)[:_SCHEME_WITHIN_BYTES]):
+                outline.media_urls.append(xxhash.xxh3_64_intdigest(memoryview(value)))
+
+    def _add_text(self, text: memoryview) -> None:
+        outline = self.outline
+        while len(text) > (step := max(_MIN_STEP_BYTES, outline.text_bytes // _STEPS_PER_TEXT)):
+            self._hash.update(text[:step])
+            outline.text_bytes += step
+            self.mark()
+            text = text[step:]
+        self._hash.update(text)
+        outline.text_bytes += len(text)

@@ -1,0 +1,192 @@
+"""The main port's routes, and the way of a request. No other path can reach an engine."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from aiohttp import HttpVersion11, web
+from aiohttp.http import HttpProcessingError
+
+from router.engines.identity import merge_listings
+from router.fleet.fleet import Fleet
+from router.fleet.health import StalledError
+from router.media.frontend import PIXEL_ROUTE, FrontendDecoder
+from router.protocol.apis import APIS, FORM_PASS_THROUGH, JSON_PASS_THROUGH, STORED_RESPONSE
+from router.protocol.errors import ApiError
+from router.proxy.relay import AbortedError, Relay
+from router.routing.intake import Body, Intake
+from router.routing.plan import Plan
+from router.routing.retries import Retries
+from router.routing.router import Explanation, Router
+from router.routing.stats import Trace
+from router.routing.tenants import Tenants
+from router.upstream import Connection, Upstream, UpstreamError
+
+REQUEST_ID_HEADER = "x-warmroute-request-id"
+_STORED, _PIXELS = "/v1/responses/{id}", PIXEL_ROUTE + "{token}"
+
+
+@dataclass(slots=True, kw_only=True)
+class Proxy:
+    tenants: Tenants
+    intake: Intake
+    router: Router
+    retries: Retries
+    upstream: Upstream
+    fleet: Fleet
+    refresh_models: Callable[[], Awaitable[None]]
+    decoder: FrontendDecoder | None
+    is_draining: Callable[[], bool]
+    own_via: str  # marks this router's probes, so that it knows one that reaches itself
+    silence_s: float | None
+    reply_headers: bool
+
+    async def handle(self, client: web.BaseRequest) -> web.StreamResponse:
+        """Raises ApiError."""
+        route = path = client.rel_url.raw_path
+        if stored := STORED_RESPONSE.fullmatch(path):
+            route = _STORED + (stored[2] or "")
+        elif self.decoder and path.startswith(PIXEL_ROUTE):
+            route = _PIXELS
+        if route not in ROUTES:
+            raise ApiError(404, "no_route", f"This router does not serve {path[:200]}.")
+        method, handler, _ = ROUTES[route]
+        if client.method != method and (client.method, method) != ("HEAD", "GET"):
+            error = ApiError(405, "no_route", f"This route takes {method}.")
+            raise error.with_header("Allow", method)
+        return await handler(self, client, route)
+
+    async def forward(self, client: web.BaseRequest, route: str) -> web.StreamResponse:
+        """The way of a request."""
+        router, retries, path = self.router, self.retries, client.rel_url.raw_path
+        trace = router.open(route.removesuffix("/cancel"), client.headers)
+        body, relay = Body(self.intake.memory), Relay(client, APIS.get(path))
+        try:
+            sender = await self.tenants.admit(path, client.headers.copy())
+            await _upload(client, body)
+            job = await self.intake.read(path, body, sender, trace)
+            await router.lay_out(job)
+            while True:
+                plan, answer = await router.plan(job), None
+                try:
+                    gives_up = functools.partial(retries.gives_up, plan)
+                    async with plan.rank.health.guard(
+                        plan.booking.forecast, gives_up
+                    ) as plan.waiter:
+                        answer = await self._send(client, plan)
+                        headers = self._headers(plan, answer.status)
+                        status, first = await relay.begin(
+                            answer, headers, not job.request.has_side_effect
+                        )
+                        if status != 200 and await retries.after_reply(plan, status, first):
+                            continue
+                        plan.begin(status or 200)
+                        reply = await relay.run(first, plan)
+                    plan.finish()
+                    trace.status = reply.status
+                    return reply
+                except (UpstreamError, StalledError, AbortedError, TimeoutError) as error:
+                    retries.after_error(plan, error)
+                finally:
+                    if answer:
+                        answer.release()
+                    plan.close()
+        except ApiError as error:
+            trace.status, trace.error = error.status, error.reason
+            if self.reply_headers:
+                error.with_header(REQUEST_ID_HEADER, trace.id)
+            return await relay.fail(error)
+        finally:
+            body.release()
+            router.close(trace)
+
+    async def _send(self, client: web.BaseRequest, plan: Plan) -> Connection:
+        request, query = plan.job.request, client.rel_url.raw_query_string
+        return await self.upstream.send(
+            plan.backend.url,
+            client.method,
+            f"{request.path}?{query}" if query else request.path,
+            plan.headers(),
+            await plan.body(),
+            silence_s=self.silence_s,
+            may_reuse=not request.has_side_effect,  # a kept connection may be closing just now
+        )
+
+    def _headers(self, plan: Plan, status: int) -> dict[str, str]:
+        if not self.reply_headers:
+            return {}
+        if status in (401, 403):  # a prediction tells of others' prompts
+            return {REQUEST_ID_HEADER: plan.job.trace.id}
+        return {
+            "x-warmroute-backend": plan.backend.url,
+            "x-warmroute-cached-tokens": str(plan.predicted_tokens),
+            "x-warmroute-basis": plan.basis,
+            REQUEST_ID_HEADER: plan.job.trace.id,
+        }
+
+    async def explain(self, client: web.BaseRequest, path: str) -> Explanation:
+        """For the admin port. It takes the same key as the request that it explains."""
+        body = Body(self.intake.memory)
+        try:
+            sender = await self.tenants.admit(path, client.headers.copy())
+            await _upload(client, body)
+            return await self.router.explain(
+                await self.intake.read(path, body, sender, Trace("", path))
+            )
+        finally:
+            body.release()
+
+    async def models(self, client: web.BaseRequest, route: str) -> web.Response:
+        sender = await self.tenants.admit(route, client.headers.copy())
+        await self.refresh_models()
+        backends = [one for one in self.fleet.backends.values() if one.usable]
+        if not backends:
+            raise ApiError(503, "no_backend", "No backend is available.")
+        listings = [one.listing for one in backends if one not in sender.refused_by]
+        return web.json_response(body=merge_listings(listings))
+
+    async def health(self, client: web.BaseRequest, route: str) -> web.Response:
+        is_own_probe = client.headers.get("Via", "").startswith(self.own_via)
+        return web.Response(status=508 if is_own_probe else 200)
+
+    async def ready(self, client: web.BaseRequest, route: str) -> web.Response:
+        if self.is_draining():
+            return web.Response(status=503, text="draining\n")
+        if not self.fleet.routes[None].ranks:
+            return web.Response(status=503, text="no backend is available\n")
+        return web.Response()
+
+    async def pixels(self, client: web.BaseRequest, route: str) -> web.Response:
+        if not self.decoder:
+            raise ApiError(404, "no_route", "There is no such image.")
+        pixels = self.decoder.pixels(client.rel_url.raw_path.removeprefix(PIXEL_ROUTE))
+        headers = {"Content-Type": "image/x-portable-pixmap", "Cache-Control": "no-store"}
+        return web.Response(body=pixels, headers=headers)
+
+
+_TO_OWNER = "Sent to the backend that stores the response."
+ROUTES: dict[str, tuple[str, Callable[..., Awaitable[web.StreamResponse]], str]] = {
+    **dict.fromkeys(APIS, ("POST", Proxy.forward, "Routed by cache and load.")),
+    _STORED: ("GET", Proxy.forward, _TO_OWNER),
+    _STORED + "/cancel": ("POST", Proxy.forward, _TO_OWNER),
+    **dict.fromkeys(
+        JSON_PASS_THROUGH + FORM_PASS_THROUGH, ("POST", Proxy.forward, "Routed by load.")
+    ),
+    "/v1/models": ("GET", Proxy.models, "The models of all backends."),
+    "/health": ("GET", Proxy.health, "200 while the process runs. Needs no key."),
+    "/ready": ("GET", Proxy.ready, "503 with no backend, or during a drain. Needs no key."),
+    _PIXELS: ("GET", Proxy.pixels, "Decoded pixels for engines, with `media_url`. Needs no key."),
+}
+
+
+async def _upload(client: web.BaseRequest, body: Body) -> None:
+    try:
+        if client.content.is_eof():
+            return body.add(client.content.read_nowait())
+        body.expect(client.content_length or 0)
+        expects = client.headers.get("Expect", "").lower() == "100-continue"
+        if expects and client.version == HttpVersion11 and client.transport:
+            client.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        return await body.receive(client.content.iter_any())
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise ApiError(400, "bad_http", "The body's HTTP framing is broken.") from None

@@ -1,0 +1,182 @@
+"""Decides where a request goes. It does no I/O, so the server and the simulator both run it."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import cast
+
+from router.cache.index import CacheIndex
+from router.fleet.backend import Rank
+from router.fleet.fleet import Fleet
+from router.layout.resolver import Lookup
+from router.policy.booking import Booking
+from router.policy.demand import Demand
+from router.policy.dispatcher import Dispatcher, Offer, QueueFullError
+from router.policy.target import EngineReport
+from router.protocol.errors import ApiError
+from router.protocol.prompt import Prompt
+from router.routing.job import Fault, Job, last_error, still_allowed
+from router.routing.plan import Observer, Plan
+from router.routing.stats import Stats
+
+# A decoder computes this much itself sooner than a prefiller and a transfer could.
+LOCAL_PREFILL_TOKENS, LOCAL_PREFILL_SHARE = 256, 0.25
+# What a body without a layout weighs: most large ones are audio or images, not tokens.
+_BYTES_PER_TOKEN, _MAX_GUESSED_TOKENS = 4, 8192
+
+Prompts = dict[Hashable, Prompt]
+
+
+class Core:
+    def __init__(
+        self,
+        fleet: Fleet,
+        index: CacheIndex,
+        dispatcher: Dispatcher,
+        stats: Stats,
+        clock: Callable[[], float],
+    ) -> None:
+        self.observer = Observer()
+        self._fleet = fleet
+        self._index = index
+        self._dispatcher = dispatcher
+        self._stats = stats
+        self._clock = clock
+        self._held: dict[Demand, Job] = {}
+
+    @property
+    def wake_at(self) -> float | None:
+        """When `release` is next due, if nothing else happens."""
+        return self._dispatcher.wake_at
+
+    def submit(self, job: Job, prefill: Plan | None = None) -> Plan | None:
+        """None if the job is held: it then comes out of `release`. Raises ApiError.
+
+        After a `prefill` stage it chooses a decoder, by load alone.
+        """
+        if prefill:
+            prompts: Prompts = {prefill.rank.group: Prompt.unknown(prefill.prompt_tokens)}
+            demand = _demand(job, self.decoders(prefill), prompts)
+            demand.is_prefilled = True
+        else:
+            prompts = self._prompts(job)
+            demand = _demand(job, self._first_choices(job, prompts), prompts)
+            if job.faults:
+                self._stats.retries[job.faults[-1].reason] += 1
+        try:
+            booking = self._dispatcher.submit(demand, self._clock())
+        except QueueFullError as full:
+            error = ApiError(429, "queue_full", "Every backend is busy, and the queue is full.")
+            raise error.with_header("Retry-After", full.retry_after_s) from None
+        if booking:
+            return self._plan(job, demand, booking)
+        self._held[demand] = job
+        return None
+
+    def release(self) -> list[tuple[Job, Plan | None]]:
+        """The held jobs that can go now. One has no plan if all its candidates have gone."""
+        return [
+            (job := self._held.pop(demand), self._plan(job, demand, booking) if booking else None)
+            for demand, booking in self._dispatcher.release(self._clock())
+        ]
+
+    def withdraw(self, job: Job) -> None:
+        demand = next(demand for demand, held in self._held.items() if held is job)
+        del self._held[demand]
+        self._dispatcher.withdraw(demand)
+
+    def report(self, rank: Rank, report: EngineReport) -> None:
+        self._dispatcher.report(rank, report, self._clock())
+        self.observer.made_room()
+
+    def explain(self, job: Job) -> tuple[Offer, list[Offer]]:
+        """What `submit` would choose, and the cost of every rank. Raises ApiError."""
+        prompts, now = self._prompts(job), self._clock()
+        ranks = self._fleet.routes[job.request.model].ranks
+        ranks = [rank for rank in ranks if rank.backend not in job.sender.refused_by]
+        chosen, _ = self._dispatcher.explain(
+            _demand(job, self._first_choices(job, prompts), prompts), now
+        )
+        _, offers = self._dispatcher.explain(_demand(job, ranks, prompts), now)
+        return next(offer for offer in offers if offer.target is chosen), offers
+
+    def usable(self, job: Job, faults: Sequence[Fault]) -> list[Rank]:
+        """The ranks that could take the job after these faults. Raises ApiError."""
+        route = self._fleet.routes[job.request.model]
+        ranks = route.ranks
+        if refusing := job.sender.refused_by:
+            ranks = [rank for rank in ranks if rank.backend not in refusing]
+        if job.owner:
+            ranks = [rank for rank in ranks if rank.backend is job.owner]
+        if route.settings.prefix_lm and ranks and job.api and job.request.outline().media_at:
+            ranks = self._fitting(job, ranks)
+        if faults:
+            ranks = still_allowed(ranks, faults)
+        # A backend that fails some requests is better than none.
+        return [rank for rank in ranks if not rank.health.is_ejected] or ranks
+
+    def decoders(self, prefill: Plan) -> list[Rank]:
+        ranks = _with_role(self.usable(prefill.job, prefill.job.faults), "decode")
+        return [rank for rank in ranks if rank.group == prefill.rank.group]
+
+    def _plan(self, job: Job, demand: Demand, booking: Booking) -> Plan:
+        candidates = cast(list[Rank], demand.candidates)
+        return Plan(job, booking, candidates, self._stats, self._clock, self.observer)
+
+    def _prompts(self, job: Job) -> Prompts:
+        prompts: Prompts = {}
+        for group in self._fleet.routes[job.request.model].groups:
+            if group not in job.lookups:
+                tokens = min(job.body.size // _BYTES_PER_TOKEN + 1, _MAX_GUESSED_TOKENS)
+                job.lookups[group] = Lookup(Prompt.unknown(tokens), "failed")
+            prompts[group] = job.lookups[group].prompt
+        return prompts
+
+    def _first_choices(self, job: Job, prompts: Prompts) -> list[Rank]:
+        """Where the job may start. Raises ApiError if that is nowhere."""
+        if not (ranks := self.usable(job, job.faults)):
+            raise last_error(job.faults)
+        if len(self._fleet.routes[job.request.model].roles) == 1 or job.owner:
+            return ranks
+        decoders = _with_role(ranks, "decode")
+        decodable = {rank.group for rank in decoders}
+        prefillers = [rank for rank in _with_role(ranks, "prefill") if rank.group in decodable]
+        if not (prefillers and job.may_hand_over):
+            # Any of them can do the whole job, but those that are meant for it come first.
+            return _with_role(ranks, "combined", "decode") or ranks
+        holders = [rank for rank in decoders if self._holds_nearly_all(rank, prompts[rank.group])]
+        return holders or prefillers + _with_role(ranks, "combined")
+
+    def _holds_nearly_all(self, rank: Rank, prompt: Prompt) -> bool:
+        (hit,) = self._index.match(prompt, [rank.cache], self._clock())
+        spare = min(LOCAL_PREFILL_TOKENS, LOCAL_PREFILL_SHARE * prompt.total_tokens)
+        spare = max(spare, rank.cache.geometry.block_tokens)  # the last block is never a hit
+        return 0 < hit.tokens >= prompt.total_tokens - spare
+
+    def _fitting(self, job: Job, ranks: list[Rank]) -> list[Rank]:
+        """A prefix-LM model cannot split an item over steps, and hangs on one that is larger."""
+        roomiest = max(rank.backend.budget_tokens for rank in ranks)
+        needed = {
+            group: max((item.length for item in prompt.layout.media), default=0)
+            if prompt.exact
+            else roomiest
+            for group, prompt in self._prompts(job).items()
+        }
+        if fits := [rank for rank in ranks if rank.backend.budget_tokens >= needed[rank.group]]:
+            return fits
+        serving, tokens = self._fleet.serving(job.request.model), int(min(needed.values()))
+        most = max(one.budget_tokens for one in serving if one.settings.role != "encode")
+        if tokens <= most:
+            message = f"No backend that can take a media item of {tokens:,} tokens is available."
+            raise ApiError(503, "no_backend", message)
+        message = f"A media item takes {tokens:,} tokens, and this model cannot split one."
+        raise ApiError(400, "bad_media", f"{message} The most that a backend takes is {most:,}.")
+
+
+def _demand(job: Job, ranks: list[Rank], prompts: Prompts) -> Demand:
+    request, (name, priority, _) = job.request, job.sender.tenant
+    priority = request.priority if priority is None else priority
+    limit, generates = request.max_output_tokens, job.api is not None
+    return Demand(ranks, prompts, name, priority, request.streamed, limit, generates)
+
+
+def _with_role(ranks: list[Rank], *roles: str) -> list[Rank]:
+    return [rank for rank in ranks if rank.backend.settings.role in roles]

@@ -1,0 +1,252 @@
+"""From a client's bytes to a `Job`, within the limits on size, total memory and time."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import AsyncIterator, Callable
+
+from router.fleet.fleet import Fleet
+from router.layout.renderers import RenderJob
+from router.log import Warnings
+from router.media.frontend import FrontendDecoder, name_alone
+from router.media.rewrite import Rewriter
+from router.media.store import Image
+from router.protocol.apis import APIS, CHAT, FORM_PASS_THROUGH, MESSAGES, STORED_RESPONSE
+from router.protocol.draft import Draft
+from router.protocol.edit import Edits
+from router.protocol.errors import ApiError
+from router.protocol.isolation import owned_id
+from router.protocol.jsontext import count
+from router.protocol.request import Caller, Request, read_request
+from router.routing.form import read_form
+from router.routing.job import Job, Sender
+from router.routing.stats import Trace
+from router.routing.tenants import Tenants
+from router.routing.worker import Workers
+from router.settings import LimitSettings, Settings
+
+# A larger body stays in pieces and is parsed in another process: either would hold up the loop.
+WHOLE_BODY_BYTES = 1 << 20
+# Less is no sign of life, or a byte now and then would keep a client's place.
+PROGRESS_BYTES = 16384
+STALLED_S = 1.0  # when others need the memory
+_MIN_PIECE_BYTES = 16384
+# Each message or part takes some microseconds to outline.
+MAX_OBJECTS_HERE = 2048
+
+
+@dataclasses.dataclass(slots=True)
+class BodyMemory:
+    limits: LimitSettings
+    used_bytes: int = 0
+    uploads: set["Body"] = dataclasses.field(default_factory=set)  # those still arriving
+
+
+class Body:
+    def __init__(self, memory: BodyMemory) -> None:
+        self.pieces: list[bytes] = []
+        self.size = 0
+        self.on_release: Callable[[], None] | None = None
+        self._length = 0  # as announced
+        self._progress_at = 0.0
+        self._memory = memory
+
+    def expect(self, length: int) -> None:
+        """Raises ApiError, as do the other methods that add bytes."""
+        self._length = length
+        self._make_room(length)
+
+    async def receive(self, pieces: AsyncIterator[bytes]) -> None:
+        limits, uploads = self._memory.limits, self._memory.uploads
+        clock = asyncio.get_running_loop().time
+        end_at, next_size, self._progress_at = clock() + limits.upload_s, PROGRESS_BYTES, clock()
+        uploads.add(self)
+        try:
+            async with asyncio.timeout_at(min(end_at, clock() + limits.stall_s)) as self._deadline:
+                async for piece in pieces:
+                    if self not in uploads:
+                        break
+                    self.add(piece)
+                    if self.size >= next_size:
+                        self._progress_at, next_size = clock(), self.size + PROGRESS_BYTES
+                        self._deadline.reschedule(min(end_at, clock() + limits.stall_s))
+        except TimeoutError:
+            if self in uploads:
+                problem = f"The body stalled for {limits.stall_s:g} s, or a chunk of it is broken."
+                if self._deadline.when() == end_at:
+                    problem = f"The body took over {limits.upload_s:g} s to arrive."
+                raise ApiError(408, "slow_client", problem) from None
+        finally:
+            gave_way = self not in uploads
+            uploads.discard(self)
+        if gave_way:
+            raise _memory_full()
+        if self.size <= WHOLE_BODY_BYTES:
+            self.pieces = [b"".join(self.pieces)]
+
+    def reserve(self, more_bytes: int) -> None:
+        """Counts bytes that are about to join the body."""
+        self._make_room(more_bytes)
+        self.size += more_bytes
+        self._memory.used_bytes += more_bytes
+
+    def add(self, piece: bytes) -> None:
+        self.reserve(len(piece))
+        if self.pieces and len(self.pieces[-1]) + len(piece) < _MIN_PIECE_BYTES:
+            self.pieces[-1] += piece
+        else:
+            self.pieces.append(piece)
+
+    def _make_room(self, more_bytes: int) -> None:
+        """Unfinished uploads give way, largest first, if they have stalled or are far larger."""
+        limits, size = self._memory.limits, max(self._length, self.size + more_bytes)
+        if size > limits.body_bytes:
+            message = f"The body is too large: the limit is {limits.body_bytes:,} bytes."
+            raise ApiError(413, "too_large", message)
+        allowed_bytes = limits.total_body_bytes - more_bytes
+        if self._memory.used_bytes <= allowed_bytes:
+            return
+        stalled_at = asyncio.get_running_loop().time() - STALLED_S
+        others: list[Body] = [
+            one
+            for one in self._memory.uploads
+            if one is not self and (one._progress_at < stalled_at or one.size > 2 * size)
+        ]
+        if self._memory.used_bytes - sum(one.size for one in others) > allowed_bytes:
+            raise _memory_full()
+        others.sort(key=lambda one: one.size)
+        while self._memory.used_bytes > allowed_bytes:
+            others.pop()._give_way()
+
+    def _give_way(self) -> None:
+        self._memory.uploads.remove(self)
+        self.release()
+        if not self._deadline.expired():
+            self._deadline.reschedule(0)
+
+    @property
+    def is_in_the_way(self) -> bool:
+        """Keeping it might soon get another request refused."""
+        return 2 * self._memory.used_bytes > self._memory.limits.total_body_bytes
+
+    def replace(self, pieces: list[bytes]) -> None:
+        size = sum(map(len, pieces))
+        self._memory.used_bytes += size - self.size
+        self.pieces, self.size = pieces, size
+
+    def release(self) -> None:
+        self.replace([])
+        if self.on_release:
+            self.on_release()
+            self.on_release = None
+
+
+class Intake:
+    def __init__(
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        tenants: Tenants,
+        workers: Workers,
+        decoder: FrontendDecoder | None,
+    ) -> None:
+        self.memory = BodyMemory(settings.limits)
+        self.warnings = Warnings("The router")
+        self._may_set_processor = settings.allow_processor_fields
+        self._may_send_embeddings = settings.allow_engine_fields
+        self._fleet = fleet
+        self._tenants = tenants
+        self._workers = workers
+        self._decoder = decoder
+
+    async def read(self, path: str, body: Body, sender: Sender, trace: Trace) -> Job:
+        """Applies the operator's edits. Raises ApiError."""
+        trace.received_at, trace.tenant = time.monotonic(), sender.tenant.name
+        caller, edits = sender.tenant.caller, self._fleet.edits
+        if edits or not self._may_set_processor:
+            # Our names share the engines' caches with a client's; an encoder makes paths of them.
+            hides_uuids = edits and (edits.decodes_images or edits.has_encoders)
+            namespace = caller.uuid_namespace or ("" if hides_uuids else None)
+            caller = dataclasses.replace(
+                caller,
+                uuid_namespace=namespace,
+                may_set_processor=self._may_set_processor,
+                edits=edits,
+            )
+        job = Job(await self._parse(path, body, caller), APIS.get(path), sender, body, trace)
+        if sender.refused_by:  # perhaps by all that serve this model
+            await self._tenants.prove(sender, job.request.model)
+        if job.request.draft and edits:
+            await self._prepare_copies(job, job.request.draft, edits)
+        request = job.request
+        if job.api:
+            rewriter = job.rewriter if job.rewriter and job.rewriter.images else None
+            job.render = RenderJob(
+                job.api, request, body.pieces, sender.headers, sender.refused_by, rewriter
+            )
+        has_defaults = edits and (request.model or "") in edits.processor_defaults
+        if job.api is MESSAGES and has_defaults and request.outline().media_at:
+            self.warnings.warn(
+                "messages",
+                "cannot apply mm_processor_kwargs to /v1/messages, which has no field for them. "
+                "Give the engines and renderers --mm-processor-kwargs instead.",
+            )
+        return job
+
+    async def _parse(self, path: str, body: Body, caller: Caller) -> Request:
+        """Puts an edited body in the original's place."""
+        if stored := STORED_RESPONSE.fullmatch(path):
+            name = owned_id(stored[1], caller.owner) if caller.owner else stored[1]
+            path = f"/v1/responses/{name}{stored[2] or ''}"
+            return Request(path, {}, caller.scope, None, stored_id=name)
+        if path in FORM_PASS_THROUGH:
+            return await read_form(path, body.pieces, caller)
+        if body.size > WHOLE_BODY_BYTES or _has_many_values(text := b"".join(body.pieces)):
+            request, edited = await self._workers.read(path, body.pieces, caller)
+        else:
+            request = read_request(path, text, caller)
+            edited = [request.edited_body] if request.edited_body else []
+        if edited:
+            body.replace(edited)
+        return request
+
+    async def _prepare_copies(self, job: Job, draft: Draft, edits: Edits) -> None:
+        decoder, body, request, caller = (
+            self._decoder,
+            job.body,
+            job.request,
+            job.sender.tenant.caller,
+        )
+        has_roles = bool(job.api) and (edits.has_encoders or edits.has_prefillers)
+        # A role makes an engine accept them unasked, and vLLM 0.32 dies of a shape with no tensor.
+        for part in draft.media if has_roles and not self._may_send_embeddings else ():
+            if part.modality == "other":
+                message = f"This router does not accept the embeddings at {part.name}."
+                raise ApiError(400, "refused_field", message, part.name)
+        images: dict[int, Image] = {}
+        if decoder:
+            body.on_release = lambda: decoder.release(images)
+            parts = await decoder.inline_files(draft, body.pieces, body.reserve, job.api is CHAT)
+            if job.api is CHAT:
+                await decoder.load_images(draft, body.pieces, caller.uuid_namespace or "", images)
+            # With names for images the body is small, and equal for every form of them.
+            parts |= {at: [name_alone(image, draft.media[at])] for at, image in images.items()}
+            if parts:
+                body.replace(draft.assemble(body.pieces, parts, {}))
+                drafts = dataclasses.replace(edits, processor_defaults={})
+                as_it_is = Caller(caller.scope, None, caller.may_steer_engines, edits=drafts)
+                job.request = await self._parse(request.path, body, as_it_is)
+                job.request.has_side_effect = request.has_side_effect
+        if has_roles or images:
+            job.rewriter = Rewriter(job.request.draft or draft, body.pieces, decoder, images)
+
+
+def _has_many_values(text: bytes) -> bool:
+    if len(text) <= 8 * MAX_OBJECTS_HERE:
+        return False
+    return count(text, b"{[") > MAX_OBJECTS_HERE or count(text, b'"') > 16 * MAX_OBJECTS_HERE
+
+
+def _memory_full() -> ApiError:
+    message = "The router has too many request bodies in memory. Try again shortly."
+    return ApiError(429, "memory_full", message).with_header("Retry-After", 1)

@@ -1,0 +1,109 @@
+"""A request on its way through the core, and what has gone wrong for it so far."""
+
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from multidict import CIMultiDict
+
+from router.fleet.backend import Backend, Rank
+from router.layout.renderers import RenderJob
+from router.layout.resolver import Lookup
+from router.media.rewrite import Rewriter
+from router.protocol.apis import Api
+from router.protocol.errors import ApiError
+from router.protocol.request import Caller, Request
+from router.routing.stats import Trace
+
+if TYPE_CHECKING:
+    from router.routing.intake import Body
+
+# A request may itself be what kills an engine, so only this many get to fail on it.
+MAX_FAILURES = 3
+# Reasons for a retry. After the last two, the request has only to be sent in another form.
+BLAMED = ("disconnected", "status", "no_answer")
+MENDABLE = ("media_cache", "stage")
+RETRY_REASONS = ("unreachable", *BLAMED, "stalled", "model_gone", *MENDABLE)
+
+
+class Tenant(NamedTuple):
+    name: str
+    priority: int | None  # None leaves it to each request
+    caller: Caller
+
+
+@dataclass(slots=True)
+class Sender:
+    tenant: Tenant
+    headers: CIMultiDict[str]  # for the engine
+    refused_by: set[Backend] = field(default_factory=set)  # those that do not take its key
+
+
+class Fault(NamedTuple):
+    """A failure before the client was sent content."""
+
+    rank: Rank
+    reason: str
+    problem: str
+    may_have_run: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    request: Request
+    api: Api | None
+    sender: Sender
+    body: "Body"
+    trace: Trace
+    render: RenderJob | None = None  # None on a route without render
+    rewriter: Rewriter | None = None  # None if every engine gets the same body
+    owner: Backend | None = None  # of the stored response that it names: no other can answer
+    lookups: dict[Hashable, Lookup] = field(default_factory=dict)  # by group
+    faults: list[Fault] = field(default_factory=list)
+    # Where it failed, and when. Only another's success shows that it was not its own doing.
+    suspects: list[tuple[Rank, float]] = field(default_factory=list)
+
+    def suspect(self, rank: Rank) -> None:
+        rank.health.note_fault()
+        self.suspects.append((rank, time.monotonic()))
+
+    @property
+    def may_stage(self) -> bool:
+        """Each stage would fetch its media URLs, and run its side effects, once more.
+
+        After a failure the request takes the plainest way that is left.
+        """
+        if self.owner or self.request.has_side_effect or (self.render and self.render.has_new_urls):
+            return False
+        return bool(self.rewriter) and all(one.reason == "media_cache" for one in self.faults)
+
+    @property
+    def may_hand_over(self) -> bool:
+        draft = self.request.draft
+        return bool(draft and draft.can_hand_over) and not self.request.parallel and self.may_stage
+
+
+def still_allowed(ranks: list[Rank], faults: Sequence[Fault]) -> list[Rank]:
+    if sum(fault.may_have_run for fault in faults) >= MAX_FAILURES:
+        return []
+    failures: dict[Backend, list[str]] = {}
+    for fault in faults:
+        if fault.reason not in MENDABLE:
+            failures.setdefault(fault.rank.backend, []).append(fault.reason)
+    untried = [rank for rank in ranks if rank.backend not in failures]
+    return (
+        [rank for rank in untried if not (failures and rank.health.is_suspect)]
+        or untried
+        # One that broke off may only have closed an idle connection, so it is the last resort.
+        or [rank for rank in ranks if failures[rank.backend] == ["disconnected"]]
+    )
+
+
+def last_error(faults: Sequence[Fault]) -> ApiError:
+    if not faults:
+        return ApiError(503, "no_backend", "The backend that holds this response is not available.")
+    problem = faults[-1].problem
+    if all(fault.reason == "unreachable" for fault in faults):
+        return ApiError(503, "no_backend", f"No backend is available; of the last, {problem}.")
+    return ApiError(502, "backend_failed", f"The backend failed: {problem}.")

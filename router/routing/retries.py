@@ -1,0 +1,119 @@
+"""Judges a failure: whose fault it is, and whether the request should be sent again."""
+
+from collections.abc import Awaitable, Callable
+
+from router.engines.base import Failure
+from router.fleet.backend import Backend, Rank
+from router.fleet.health import StalledError
+from router.protocol.errors import ApiError
+from router.protocol.replies import NO_ANSWER, has_output
+from router.routing.core import Core
+from router.routing.job import BLAMED, Fault, last_error
+from router.routing.plan import Plan
+from router.upstream import ShortageError, UnreachableError, UpstreamError, describe
+
+_ENGINES_FAULTS = (NO_ANSWER, 500, 502, 503, 504)
+_DRIFTED, _GAVE_UP = "its media caches disagreed", "it gave the request up"
+
+
+class Retries:
+    def __init__(
+        self,
+        core: Core,
+        refresh_models: Callable[[Backend], Awaitable[None]],
+        has_processor_defaults: bool,
+        silence_s: float | None,
+    ) -> None:
+        self._core = core
+        self._refresh_models = refresh_models
+        self._has_processor_defaults = has_processor_defaults
+        self._silence_s = silence_s
+
+    def gives_up(self, plan: Plan, is_long: bool) -> bool:
+        """Whether a request should leave an engine that has stalled."""
+        if plan.status:
+            return is_long
+        others = self._others(plan, Fault(plan.rank, "stalled", "", True))
+        can_move = not plan.job.request.has_side_effect and any(rank.is_up for rank in others)
+        return can_move or (is_long and not plan.backend.healthy)
+
+    async def after_reply(self, plan: Plan, status: int, reply: bytes) -> bool:
+        """For a reply that is no answer. False lets it through to the client. Raises ApiError."""
+        failure = plan.backend.engine.diagnose(status, reply)
+        fault = await self._mendable(plan, status, failure)
+        if fault := fault or self._engines_fault(plan, status, reply, failure):
+            self._note(plan, fault)
+        return bool(fault)
+
+    def after_error(self, plan: Plan, error: Exception) -> None:
+        """Raises ApiError, unless the request may be sent again."""
+        plan.outcome = "cut" if plan.status else "backend_error"
+        if isinstance(error, ShortageError):
+            message = "The router has too many connections. Try again shortly."
+            raise ApiError(429, "too_many_connections", message).with_header("Retry-After", 1)
+        if isinstance(error, TimeoutError):
+            message = f"The backend sent nothing for {self._silence_s:g} s."
+            raise ApiError(504, "backend_silent", message)
+        if isinstance(error, UnreachableError):
+            plan.backend.note_unreachable()
+            return self._note(plan, Fault(plan.rank, "unreachable", str(error)))
+        if isinstance(error, UpstreamError):
+            fault = Fault(plan.rank, "disconnected", describe(error), True)
+        elif isinstance(error, StalledError):
+            fault = Fault(plan.rank, "stalled", "it makes no progress", True)
+        else:
+            fault = Fault(plan.rank, "no_answer", _GAVE_UP, True)
+        if plan.status or plan.job.request.has_side_effect:
+            raise last_error([fault])
+        return self._note(plan, fault)
+
+    def _note(self, plan: Plan, fault: Fault) -> None:
+        plan.outcome = "backend_error"
+        plan.job.faults.append(fault)
+        if fault.reason in BLAMED:
+            plan.job.suspect(plan.rank)
+
+    def _others(self, plan: Plan, fault: Fault) -> list[Rank]:
+        try:
+            return self._core.usable(plan.job, [*plan.job.faults, fault])
+        except ApiError:
+            return []
+
+    async def _mendable(self, plan: Plan, status: int, failure: Failure) -> Fault | None:
+        job, backend, request = plan.job, plan.backend, plan.job.request
+        if job.rewriter and job.rewriter.note_refusal(backend.url, failure):
+            return Fault(plan.rank, "media_cache", "it had lost an image")
+        if plan.fields or plan.grids:
+            if Failure.NO_EMBEDDINGS in failure:
+                backend.advise("embeddings")
+            return Fault(plan.rank, "stage", "a stage failed")
+        if Failure.NO_PROCESSOR_FIELDS in failure and self._has_processor_defaults:
+            backend.advise("processor fields")
+        may_repeat = not request.has_side_effect and all(f.problem != _DRIFTED for f in job.faults)
+        if Failure.MEDIA_CACHE_DRIFT in failure and request.outline().media_at and may_repeat:
+            return Fault(plan.rank, "media_cache", _DRIFTED)
+        if status == 404 and request.model and backend.identity.cards and not job.owner:
+            await self._refresh_models(backend)
+            if request.model not in backend.identity.cards:
+                return Fault(plan.rank, "model_gone", "it no longer serves the model")
+        return None
+
+    def _engines_fault(
+        self, plan: Plan, status: int, reply: bytes, failure: Failure
+    ) -> Fault | None:
+        request, is_turned_away = plan.job.request, Failure.TURNED_AWAY in failure
+        is_clients = Failure.BAD_MEDIA in failure and request.outline().media_urls
+        if status not in _ENGINES_FAULTS or is_clients:
+            return None
+        is_empty = status == NO_ANSWER and not has_output(reply)
+        if status == NO_ANSWER:
+            fault = Fault(plan.rank, "no_answer", _GAVE_UP, not is_empty)
+        else:
+            fault = Fault(plan.rank, "status", f"it answered {status}", not is_turned_away)
+        if (is_turned_away or not request.has_side_effect) and self._others(plan, fault):
+            return fault
+        plan.rank.health.note_fault()
+        if is_empty:
+            plan.outcome = "backend_error"
+            raise last_error([fault])
+        return None

@@ -1,0 +1,337 @@
+"""An HTTP/1.1 client with kept-alive connections, for engines and render servers.
+
+aiohttp's `ClientSession` would add redirects, cookies and a task to each request, which take a
+quarter of a relay's time, and it drops the header bytes that are not UTF-8.
+"""
+
+import asyncio
+import errno
+import functools
+import socket
+import ssl
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping, Sequence, Set
+from pathlib import Path
+from typing import cast
+
+import httptools
+from multidict import CIMultiDict
+from yarl import URL
+
+# vLLM closes a connection that has been idle for 5 s, and a request sent just then is lost.
+KEEP_ALIVE_S = 3.0
+CONNECT_TIMEOUT_S = 3.0
+# A host that loses power closes nothing. Its kernel is asked, since an engine may well be silent.
+DEAD_HOST_S = 30
+MAX_REPLY_BYTES = 16 << 20  # of one that the router reads itself: two million token ids
+_READ_AHEAD_BYTES = 1 << 17
+_WRITE_BYTES = _MAX_HEAD_BYTES = 1 << 20
+_HOP_BY_HOP = ("Connection", "Keep-Alive", "Transfer-Encoding", "TE", "Trailer", "Upgrade")
+_FOR_PROXIES = ("Proxy-Authorization", "Proxy-Connection")
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class UpstreamError(OSError):
+    """Raised as such when the server breaks off the connection."""
+
+
+class UnreachableError(UpstreamError):
+    """Nothing was sent. Its text says why, and is fit for a client."""
+
+
+class ShortageError(UpstreamError):
+    """The router has no descriptor or memory for a connection, which is not the server's fault."""
+
+
+class ReplyTooLargeError(UpstreamError):
+    pass
+
+
+class Connection(asyncio.Protocol):
+    """Carries one request at a time. Once `send` has returned, it is that request's reply."""
+
+    def __init__(self, origin: "_Origin") -> None:
+        self.status = 0
+        self.headers: CIMultiDict[str] = CIMultiDict()
+        self.idle_since = 0.0
+        self.is_closed = False
+        self._origin = origin
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._unsent: deque[memoryview] = deque()
+        self._may_write = self._has_ended = True
+        self._is_head = self._is_reusable = False
+        self._silence_s: float | None = None
+        self._unread: list[bytes] = []
+        self._unread_bytes = 0
+        self._arrival: asyncio.Future[None] | None = None
+
+    async def send(self, head: bytes, body: Sequence[bytes], silence_s: float | None) -> None:
+        self.status, self.headers, self._has_ended = 0, CIMultiDict(), False
+        self._is_head, self._silence_s = head.startswith(b"HEAD "), silence_s
+        if sum(map(len, body)) <= _WRITE_BYTES:
+            self._transport.write(b"".join((head, *body)))
+        else:  # beside the read, since an engine may refuse a body before it has all of it
+            self._unsent.extend(map(memoryview, (head, *body)))
+            self._upload()
+        while not self.status:
+            await self._wait()
+
+    @property
+    def is_read(self) -> bool:
+        return self._has_ended and not self._unread
+
+    async def read(self) -> bytes:
+        """All that has arrived, or nothing at the end. Raises OSError."""
+        while not self._unread and not self._has_ended:
+            await self._wait()
+        piece = b"".join(self._unread)
+        if self._unread_bytes > _READ_AHEAD_BYTES and not self._transport.is_closing():
+            self._transport.resume_reading()
+        self._unread, self._unread_bytes = [], 0
+        return piece
+
+    def release(self) -> None:
+        """Call it once. It drops an unfinished reply's connection, which aborts the generation."""
+        if self.is_read and self._is_reusable and not (self._unsent or self._origin.is_gone):
+            self.idle_since = time.monotonic()
+            self._origin.idle.append(self)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self._unsent.clear()
+        self._transport.abort()
+
+    async def _wait(self) -> None:
+        if self.is_closed:
+            raise UpstreamError
+        self._arrival = self._origin.loop.create_future()
+        if self._silence_s:
+            async with asyncio.timeout(self._silence_s):
+                await self._arrival
+        else:
+            await self._arrival
+
+    def _wake(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+    def _upload(self) -> None:
+        """In turns, since a fast reader would never make the writes pause."""
+        room = _WRITE_BYTES
+        while self._unsent and self._may_write and room > 0 and not self._transport.is_closing():
+            piece = self._unsent.popleft()
+            if len(piece) > _WRITE_BYTES:
+                self._unsent.appendleft(piece[_WRITE_BYTES:])
+            self._transport.write(piece[:_WRITE_BYTES])
+            room -= len(piece)
+        if room <= 0:
+            self._origin.loop.call_soon(self._upload)
+
+    # What the transport calls.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._unread_bytes += len(data)
+        if self._has_ended or not self._parser:
+            return self.close()  # nobody asked
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            return self.close()
+        if not self._unread:
+            if self.status:
+                self._unread_bytes = 0
+            elif self._unread_bytes > _MAX_HEAD_BYTES:
+                return self.close()
+        elif self._unread_bytes > _READ_AHEAD_BYTES:
+            self._transport.pause_reading()
+        return self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        is_framed = "Content-Length" in self.headers or "Transfer-Encoding" in self.headers
+        if self.status and not (is_framed or exc or self.is_closed):
+            self._has_ended = True
+        self.is_closed, self._parser = True, None  # which refers to this
+        self._unsent.clear()
+        self._wake()
+
+    def pause_writing(self) -> None:
+        self._may_write = False
+
+    def resume_writing(self) -> None:
+        self._may_write = True
+        self._upload()
+
+    # What the parser calls.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:  # else it is a trailer
+            self.headers.add(name.decode("latin-1"), value.decode(errors="surrogateescape"))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser
+        if (status := self._parser.get_status_code()) < 200:
+            self.headers.clear()
+        else:
+            self.status, self._has_ended = status, self._is_head
+            self._is_reusable = self._parser.should_keep_alive() and not self._is_head
+
+    def on_body(self, body: bytes) -> None:
+        self._unread.append(body)
+
+    def on_message_complete(self) -> None:
+        self._has_ended = bool(self.status)
+
+
+class _Origin:
+    def __init__(self, url: str) -> None:
+        self.url = URL(url)
+        self.authority = self.url.host_port_subcomponent
+        self.prefix = self.url.raw_path.rstrip("/")
+        self.loop = asyncio.get_running_loop()
+        self.idle: deque[Connection] = deque()  # oldest first
+        self.is_gone = False
+
+    def close_idle(self, older_than_s: float) -> None:
+        cutoff = time.monotonic() - older_than_s
+        while self.idle and self.idle[0].idle_since <= cutoff:
+            self.idle.popleft().close()
+
+    def take_idle(self) -> Connection | None:
+        self.close_idle(KEEP_ALIVE_S)
+        while self.idle:
+            if not (connection := self.idle.pop()).is_closed:
+                return connection
+        return None
+
+
+class Upstream:
+    def __init__(self, ca_file: Path | None = None) -> None:
+        """Raises ssl.SSLError if the file holds no certificate."""
+        self._tls = _trusting(ca_file)
+        self._origins: dict[str, _Origin] = {}
+
+    def keep(self, urls: Set[str] = frozenset()) -> None:
+        """Closes stale connections and forgets other servers. Open replies run to their end."""
+        for url, origin in list(self._origins.items()):
+            origin.is_gone = url not in urls
+            origin.close_idle(0 if origin.is_gone else KEEP_ALIVE_S)
+            if origin.is_gone:
+                del self._origins[url]
+
+    async def send(
+        self,
+        url: str,
+        method: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: Sequence[bytes] = (),
+        *,
+        silence_s: float | None = None,
+        may_reuse: bool = True,
+    ) -> Connection:
+        """Returns when the reply's head is in. Raises OSError, or TimeoutError after silence."""
+        origin = self._origins.get(url) or self._origins.setdefault(url, _Origin(url))
+        connection = (may_reuse and origin.take_idle()) or await self._connect(origin)
+        lines = [
+            f"{method} {origin.prefix}{path} HTTP/1.1\r\nHost: {origin.authority}",
+            *map(": ".join, headers.items()),
+            f"Content-Length: {sum(map(len, body))}\r\n\r\n",
+        ]
+        head = "\r\n".join(lines).encode(errors="surrogateescape")
+        try:
+            await connection.send(head, body, silence_s)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    async def fetch(
+        self,
+        url: str,
+        path: str,
+        headers: Mapping[str, str],
+        body: Sequence[bytes] = (),
+        timeout_s: float | None = None,
+    ) -> tuple[int, bytes]:
+        """A GET, or a POST of JSON, whose reply the router reads itself. Raises OSError."""
+        headers = CIMultiDict(headers)
+        headers.popall("Accept-Encoding", None)
+        if body:
+            headers["Content-Type"] = "application/json"
+        async with asyncio.timeout(timeout_s):
+            reply = await self.send(url, "POST" if body else "GET", path, headers, body)
+            try:
+                whole = bytearray()
+                while piece := await reply.read():
+                    whole += piece
+                    if len(whole) > MAX_REPLY_BYTES:
+                        raise ReplyTooLargeError
+                return reply.status, bytes(whole)
+            finally:
+                reply.release()
+
+    async def _connect(self, origin: _Origin) -> Connection:
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                transport, connection = await origin.loop.create_connection(
+                    lambda: Connection(origin),
+                    origin.url.raw_host or "",
+                    origin.url.port or 0,
+                    ssl=self._tls if origin.url.scheme == "https" else None,
+                )
+        except OSError as error:
+            raise _why_not_connected(error) from None
+        if transport.is_closing():
+            raise UpstreamError
+        _notice_a_dead_host(transport.get_extra_info("socket"))
+        return connection
+
+
+@functools.cache
+def _trusting(ca_file: Path | None) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file)
+
+
+def _why_not_connected(error: OSError) -> OSError:
+    if isinstance(error, ssl.SSLError):
+        return UnreachableError("TLS failed; check tls.backend_ca_file")
+    try:
+        socket.socket().close()  # a resolver that has no descriptor says that the name is unknown
+    except OSError as own:
+        error = own
+    if error.errno in _SHORTAGES:
+        return ShortageError()
+    if isinstance(error, socket.gaierror):
+        return UnreachableError("its name does not resolve")
+    return UnreachableError("it accepts no connection")
+
+
+def _notice_a_dead_host(tcp: socket.socket) -> None:
+    tcp.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if sys.platform == "linux":
+        pause_s = max(1, DEAD_HOST_S // 6)
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, pause_s)
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, pause_s)
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAD_HOST_S * 1000)
+
+
+def end_to_end(headers: CIMultiDict[str]) -> CIMultiDict[str]:
+    """Removes those that concern one connection alone."""
+    named = ",".join(headers.getall("Connection", ())).split(",")
+    for name in (*map(str.strip, named), *_HOP_BY_HOP, *_FOR_PROXIES):
+        if name in headers:
+            del headers[name]
+    return headers
+
+
+def describe(error: OSError) -> str:
+    if isinstance(error, UnreachableError):
+        return str(error)
+    return "it timed out" if isinstance(error, TimeoutError) else "it broke off the connection"

@@ -2,6 +2,7 @@
 
     three requests in a row fail here and are served elsewhere        it is ejected
     requests wait, nothing shows progress, and a canary gets no token  it is ejected, and stalled
+    a request that cannot be sent elsewhere fails, and so do canaries  it is ejected
     it is ejected, and serves a canary                                 it returns
 
 A canary is a completion of one token. It tells a hung or paused engine from an idle one whose
@@ -16,7 +17,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
 from router.cache.forecast import Forecast
-from router.log import Warnings
+from router.log import Warnings, log
 
 STRIKES = 3
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 1.0, 8.0
@@ -62,11 +63,13 @@ class Waiter:
     tokens: int  # that it has yet to prefill
     media_items: int
     sent_at: float = field(default_factory=time.monotonic)
+    served_s: float = math.inf
 
 
 class Health:
     def __init__(self, warnings: Warnings, topic: str) -> None:
         self.is_ejected = False
+        self.is_doubted = False  # after a failure that no other engine can be tried on
         self.has_progressed = False  # since the last look
         self.shows_progress = False  # else a full engine cannot be told from a hung one
         self._waiting: set[Waiter] = set()
@@ -115,12 +118,16 @@ class Health:
 
     def note_served(self, waiter: Waiter) -> None:
         self.has_progressed, sent_at = True, waiter.sent_at
-        if waiter.tokens >= MIN_MEASURED_TOKENS:
-            self._token_s = min(self._token_s, (time.monotonic() - sent_at) / waiter.tokens)
+        waiter.served_s = time.monotonic() - sent_at
         waiter.tokens = waiter.media_items = 0
         # A draining engine still completes the requests that it took earlier.
         if sent_at > self._failed_at > self._reset_at:
             self.reset()
+
+    def learn_pace(self, waiter: Waiter, computed_tokens: int) -> None:
+        """By the engine's own count: a hit that nobody predicted would pass for speed."""
+        if computed_tokens >= MIN_MEASURED_TOKENS:
+            self._token_s = min(self._token_s, waiter.served_s / computed_tokens)
 
     def reset(self) -> None:
         self._reset_at = time.monotonic()
@@ -139,8 +146,17 @@ class Health:
             quiet_s = self._quiet_s()
             if self.is_ejected:
                 # Its failures still count, so one more ejects it again, and for longer.
-                if time.monotonic() >= self._breaker.paused_until and await ask() is not False:
+                overdue_s = time.monotonic() - self._breaker.paused_until
+                is_due = (
+                    overdue_s > 6 * stall_s and not self._is_stalled
+                )  # it may fail just canaries
+                if is_due or (overdue_s >= 0 and await ask() is not False):
                     self._readmit()
+            elif self.is_doubted:
+                self.is_doubted = await ask() is False
+                if self.is_doubted:
+                    self.note_fault()
+                    self.blame(self._failed_at)
             elif quiet_s > 0.4 * stall_s:
                 self.has_progressed |= await ask() is True
                 if self._quiet_s() > stall_s and self.shows_progress:
@@ -170,5 +186,6 @@ class Health:
         self._warnings.warn(self._topic, why)
 
     def _readmit(self) -> None:
-        self.is_ejected = self._is_stalled = False
-        self._warnings.pop(self._topic, None)
+        self.is_ejected = self._is_stalled = self.is_doubted = False
+        if self._warnings.pop(self._topic, None):
+            log.info("%s gets requests again", self._warnings.subject)

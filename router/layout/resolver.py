@@ -115,7 +115,7 @@ class Resolver:
 
     def note_fetched(self, job: RenderJob) -> None:
         """A URL that comes again after an engine has fetched it works more than once."""
-        self._fetched.update(dict.fromkeys(job.request.outline().media_urls, True))
+        self._fetched.update(dict.fromkeys(_urls_of(job), True))
 
     async def _look_up(self, job: RenderJob, replicas: Replicas, route: Route) -> Lookup:
         request, group, now = job.request, replicas.group, time.monotonic()
@@ -127,7 +127,7 @@ class Resolver:
                 sampled = self._is_sampled(now)
                 return Lookup(prompt, "memo", wants_render=sampled, may_render=sampled)
         outline, has_choice = request.outline(), bool(self._prefill_seconds and route.ranks[1:])
-        job.has_new_urls = not all(map(self._fetched.get, outline.media_urls))
+        job.has_new_urls = not all(map(self._fetched.get, _urls_of(job)))
         lookup = self._estimate(group, outline, request.key)
         if lookup.source == "skipped" and has_choice and (earlier := self._extended(group, job)):
             await earlier.wait(self._deadline_s(group, outline))
@@ -136,11 +136,12 @@ class Resolver:
         if outline.media_urls and not self._settings.media_urls:
             return lookup
         lookup.may_render = True
-        if job.has_new_urls:
+        # A prefix-LM model hangs on an item that exceeds its budget, and only a layout shows that.
+        must_fit = route.settings.prefix_lm and bool(outline.media_at)
+        if job.has_new_urls and not (must_fit and all(map(_has_budget, replicas.backends))):
             lookup.wants_render = self._always or has_choice or self._is_sampled(now)
             return lookup
-        # Only its layout shows on which engines a prefix-LM model's media fit.
-        if self._always or (route.settings.prefix_lm and outline.media_at):
+        if self._always or must_fit:
             return await self._wait(job, replicas, lookup, None)
         deadline_s = self._weigh(job, replicas, lookup, has_choice)
         return await self._wait(job, replicas, lookup, deadline_s) if deadline_s else lookup
@@ -287,6 +288,15 @@ class Resolver:
             )
             gained = max(gained, full.tokens - part.tokens + ENCODER_SHARE * encoded_tokens)
         return min(1.0, gained / max(1, whole.total_tokens - guess.known_tokens))
+
+
+def _urls_of(job: RenderJob) -> list[int]:
+    """Each caller's own, so that none can tell which URLs another has sent."""
+    return [url ^ job.request.scope for url in job.request.outline().media_urls]
+
+
+def _has_budget(backend: Backend) -> bool:
+    return backend.budget_tokens < math.inf
 
 
 class FollowUp:

@@ -60,7 +60,8 @@ class Found:
     @property
     def is_ambiguous(self) -> bool:
         """Routes differ in which key they read, so what was checked might not be what is used."""
-        return sum(is_set(self.part, key) for key in {*_MODALITIES, "source", self.key}) > 1 or any(
+        others = {*_MODALITIES, "source"} - {self.key}
+        return any(is_set(self.part, key) for key in others) or any(
             key in self.part and _HAS_OBJECT(self.part[key]) for key in PART_LIST_KEYS
         )
 

@@ -41,17 +41,15 @@ class Draft:
     ) -> list[bytes]:
         """`parts` replaces media by position. A change to None drops the field."""
         pieces: list[bytes] = []
-        replaced = sorted((self.media[position].span, part) for position, part in parts.items())
+        replaced = sorted(((self.media[at].span, part) for at, part in parts.items()), reverse=True)
         for name, (start, stop) in self.fields.items():
-            if name in changes:
-                pieces += _field(name, changes[name])
-                continue
-            pieces.append(b",")
-            for (part_start, part_stop), part in replaced:
-                if start <= part_start < stop:
-                    pieces += *cut(body, (start, part_start)), *part
-                    start = part_stop
-            pieces += cut(body, (start, stop))
+            field_pieces = [b","]
+            while replaced and replaced[-1][0][0] < stop:
+                (part_start, part_stop), part = replaced.pop()
+                field_pieces += *cut(body, (start, part_start)), *part
+                start = part_stop
+            field_pieces += cut(body, (start, stop))
+            pieces += _field(name, changes[name]) if name in changes else field_pieces
         for name in changes:
             if name not in self.fields:
                 pieces += _field(name, changes[name])

@@ -1,7 +1,8 @@
 """Reads what the router needs from a reply of any of the four APIs: its usage, and whether a
 status of 200 holds an answer.
 
-Generated text cannot imitate these patterns, since JSON escapes its quotes and line ends.
+Generated text cannot imitate these patterns, since JSON escapes its quotes and line ends. A tool
+call or an echoed field can, so a sign of an abort is confirmed by parsing.
 """
 
 import json
@@ -11,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from router.protocol.apis import MESSAGES, RESPONSES, Api
+from router.protocol.apis import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Api
 
 NO_ANSWER = 0  # in place of a status: the reply is empty, or the engine gave the request up
 
@@ -26,10 +27,20 @@ _NO_CONTENT = re.compile(
 _ERROR = re.compile(rb'^(?:data: ?\{"error"|event: ?(?:error|response\.failed))', re.MULTILINE)
 _CODE = re.compile(rb'"code": ?([45]\d\d)\b')
 _CLIENTS_FAULT = re.compile(rb'"type": ?"(?:invalid_request_error|BadRequestError)"')
-_ABORTED = re.compile(rb'"finish_reason": ?"abort"')
-# Messages has no word for an abort, and leaves the reason out.
-_MESSAGE_ABORTED = re.compile(rb'"delta": ?\{"stop_reason": ?null|\],"usage":\{"input_tokens"')
-_NO_OUTPUT = re.compile(rb'"output_tokens": ?0\b')
+# Messages has no word for an abort and leaves the reason out. Responses only shows no output.
+_ABORT_SIGNS = {
+    MESSAGES: re.compile(
+        rb'"stop_reason": ?null|\], ?"usage": ?\{"input_t|"output_tokens": ?0'
+    ).search,
+    RESPONSES: re.compile(rb'"output_tokens": ?0').search,
+    **dict.fromkeys((CHAT, COMPLETIONS), re.compile(rb'"abort"').search),
+}
+_IN_API_FORM = re.compile(rb'^event:|"choices"', re.MULTILINE).search
+_LAST = re.compile(
+    rb'^data: ?(?:\[DONE\]|\{"error")|"finish_reason": ?"'
+    rb"|^event: ?(?:error|message_stop|response\.(?:completed|incomplete|failed|cancelled))",
+    re.MULTILINE,
+).search
 _OUTPUT = re.compile(rb'"(?:output|completion)_tokens": ?[1-9]')
 _USAGE = b'"usage"'
 _USAGE_OPENS = re.compile(rb'"usage"\s*:\s*(?=\{)')
@@ -38,6 +49,19 @@ _SCAN_BYTES = 16384
 # A stream may say `"usage": null` in every chunk, but its figures come in one of the last.
 _MAX_CANDIDATES = 8
 _decode_prefix = json.JSONDecoder().raw_decode
+
+
+class _Ending(msgspec.Struct):
+    """A reply, an event or a part of either: the fields that say how it ended."""
+
+    type: str = ""
+    choices: list["_Ending"] = []
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+    output_tokens: int | None = None
+    delta: "_Ending | str | None" = None
+    response: "_Ending | None" = None
+    usage: "_Ending | None" = None
 
 
 class Usage(msgspec.Struct, frozen=True, gc=False):
@@ -135,9 +159,7 @@ def opening_status(api: Api, events: bytes) -> int | None:
         if _ERROR.match(event):
             return streamed_status(event)
         if not _NO_CONTENT(event):
-            is_last = event.startswith((b"event: message_delta", b"event: response.completed"))
-            is_empty = is_last and _NO_OUTPUT.search(event)
-            return NO_ANSWER if is_empty or aborted_at(api, event) is not None else 200
+            return 200 if aborted_at(api, event) is None else NO_ANSWER
     return None
 
 
@@ -148,21 +170,36 @@ def keep_alives(events: bytes) -> bytes:
 
 def whole_status(api: Api, body: bytes) -> int:
     """Of a reply that is not streamed."""
-    ending = body[-4096:]
-    if api is MESSAGES or api is RESPONSES:
-        gave_up = _NO_OUTPUT.search(ending) or (api is MESSAGES and _MESSAGE_ABORTED.search(ending))
-    else:
-        gave_up = _ABORTED.search(ending)
-    return NO_ANSWER if gave_up or not body.strip() else 200
+    is_aborted = _ABORT_SIGNS[api](body, max(0, len(body) - 4096)) and _is_abort(api, body)
+    return NO_ANSWER if is_aborted or not body.strip() else 200
 
 
 def aborted_at(api: Api, events: bytes) -> int | None:
     """Where the event starts by which the engine gives a request up, as if it were complete."""
-    if api is MESSAGES:
-        found = _MESSAGE_ABORTED.search(events) if b"stop_reason" in events else None
-    else:
-        found = _ABORTED.search(events) if b'"abort"' in events else None
-    return whole_events(events[: found.start()]) if found else None
+    if _ABORT_SIGNS[api](events):
+        for event in _events(events):
+            if _is_abort(api, event.partition(b"data:")[2]):
+                return events.rfind(event)
+    return None
+
+
+def _is_abort(api: Api, text: bytes) -> bool:
+    try:
+        said = msgspec.json.decode(text, type=_Ending)
+    except (ValueError, RecursionError):
+        return False
+    if api is not MESSAGES and api is not RESPONSES:
+        return any(choice.finish_reason == "abort" for choice in said.choices)
+    if said.type not in ("", "message", "message_delta", "response.completed"):
+        return False
+    said, ending = said.response or said, said.delta if isinstance(said.delta, _Ending) else said
+    is_empty = bool(said.usage and said.usage.output_tokens == 0)
+    return is_empty or (api is MESSAGES and ending.stop_reason is None)
+
+
+def is_cut_short(last_events: bytes) -> bool:
+    """Whether a stream that ends with these lacks its API's last event."""
+    return bool(_IN_API_FORM(last_events)) and not _LAST(last_events)
 
 
 def streamed_status(events: bytes) -> int:

@@ -81,6 +81,7 @@ class Request:
     max_output_tokens: int | None = None
     stored_id: str | None = None  # of the stored response that it continues or asks for
     has_side_effect: bool = False  # that outlasts its connection, so it must never run twice
+    is_background: bool = False  # its client needs the opening event, to cancel it by
     own_layout: Layout | None = None  # of a prompt that is token ids already
     edited_body: bytes | None = None
     draft: Draft | None = None
@@ -138,6 +139,7 @@ def _read(path: str, body: bytes, caller: Caller) -> Request:
         if api is COMPLETIONS:
             request.own_layout = _own_layout(fields)
         elif api is RESPONSES:
+            request.is_background = value_of(fields, "background") is True
             earlier = value_of(fields, "previous_response_id")
             request.stored_id = earlier if isinstance(earlier, str) else None
     return request

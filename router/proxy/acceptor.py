@@ -56,6 +56,7 @@ class Acceptor:
             else:
                 return
         except (BlockingIOError, ConnectionError):
+            self._warnings.clear()
             return
         except OSError as error:
             problem = f"cannot accept connections ({error.strerror}): raise ulimit -n."

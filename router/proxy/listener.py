@@ -312,6 +312,8 @@ class Listener:
         if len(self._answering) >= self._max_requests:
             raise self._too_many()
         self._answering.add(connection)
+        if self._warnings and 2 * len(self._answering) < self._max_requests:
+            self._warnings.clear()
 
     def _too_many(self) -> ApiError:
         self._warnings.warn(

@@ -86,7 +86,12 @@ class Relay:
             plan.outcome, said = "backend_error", piece[:1000].decode(errors="replace")
             raise ApiError(max(upstream.status, 400), "backend_failed", f"The backend said: {said}")
         is_whole = upstream.is_read and not self._partial and not self._reply
-        if is_whole and not (api and replies.aborted_at(api, piece) is not None):
+        is_cut = (
+            is_whole
+            and api
+            and (replies.aborted_at(api, piece) is not None or replies.is_cut_short(piece))
+        )
+        if is_whole and not is_cut:
             feed(piece)
             return web.Response(body=piece, status=upstream.status, headers=self._headers())
         await self._send(b"")
@@ -97,7 +102,9 @@ class Relay:
                 raise AbortedError
             await write(piece)  # waits for a slow client, which in turn stops our reading
             feed(piece)
-            piece = await self._read()
+            last, piece = piece, await self._read()
+            if api and not piece and replies.is_cut_short(last):
+                raise AbortedError
         assert self._reply
         return self._reply
 

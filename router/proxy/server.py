@@ -20,7 +20,7 @@ from router.routing.retries import Retries
 from router.routing.router import Explanation, Router
 from router.routing.stats import Trace
 from router.routing.tenants import Tenants
-from router.upstream import Connection, Upstream, UpstreamError
+from router.upstream import Upstream, UpstreamError
 
 REQUEST_ID_HEADER = "x-warmroute-request-id"
 _STORED, _PIXELS = "/v1/responses/{id}", PIXEL_ROUTE + "{token}"
@@ -58,39 +58,24 @@ class Proxy:
 
     async def forward(self, client: web.BaseRequest, route: str) -> web.StreamResponse:
         """The way of a request."""
-        router, retries, path = self.router, self.retries, client.rel_url.raw_path
+        router, path = self.router, client.rel_url.raw_path
         trace = router.open(route.removesuffix("/cancel"), client.headers)
         body, relay = Body(self.intake.memory), Relay(client, APIS.get(path))
         try:
-            sender = await self.tenants.admit(path, client.headers.copy())
+            sender = await self.tenants.admit(path, client.headers.copy())  # identify
             await _upload(client, body)
-            job = await self.intake.read(path, body, sender, trace)
-            await router.lay_out(job)
+            job = await self.intake.read(path, body, sender, trace)  # parse and edit
+            await router.lay_out(job)  # from the memo, or by a render
             while True:
-                plan, answer = await router.plan(job), None
+                plan = await router.plan(job)  # match, choose, and run any earlier stages
                 try:
-                    gives_up = functools.partial(retries.gives_up, plan)
-                    async with plan.rank.health.guard(
-                        plan.booking.forecast, gives_up
-                    ) as plan.waiter:
-                        answer = await self._send(client, plan)
-                        headers = self._headers(plan, answer.status)
-                        status, first = await relay.begin(
-                            answer, headers, not job.request.has_side_effect
-                        )
-                        if status != 200 and await retries.after_reply(plan, status, first):
-                            continue
-                        plan.begin(status or 200)
-                        reply = await relay.run(first, plan)
-                    plan.finish()
-                    trace.status = reply.status
-                    return reply
+                    if (reply := await self._relay(client, plan, relay)) is not None:
+                        trace.status = reply.status
+                        return reply
                 except (UpstreamError, StalledError, AbortedError, TimeoutError) as error:
-                    retries.after_error(plan, error)
+                    self.retries.after_error(plan, error)
                 finally:
-                    if answer:
-                        answer.release()
-                    plan.close()
+                    plan.close()  # verify the prediction, and release the load
         except ApiError as error:
             trace.status, trace.error = error.status, error.reason
             if self.reply_headers:
@@ -100,17 +85,33 @@ class Proxy:
             body.release()
             router.close(trace)
 
-    async def _send(self, client: web.BaseRequest, plan: Plan) -> Connection:
+    async def _relay(
+        self, client: web.BaseRequest, plan: Plan, relay: Relay
+    ) -> web.StreamResponse | None:
+        """None if the request is to be sent again."""
         request, query = plan.job.request, client.rel_url.raw_query_string
-        return await self.upstream.send(
-            plan.backend.url,
-            client.method,
-            f"{request.path}?{query}" if query else request.path,
-            plan.headers(),
-            await plan.body(),
-            silence_s=self.silence_s,
-            may_reuse=not request.has_side_effect,  # a kept connection may be closing just now
-        )
+        gives_up = functools.partial(self.retries.gives_up, plan)
+        async with plan.rank.health.guard(plan.booking.forecast, gives_up) as plan.waiter:
+            answer = await self.upstream.send(
+                plan.backend.url,
+                client.method,
+                f"{request.path}?{query}" if query else request.path,
+                plan.headers(),
+                await plan.body(),
+                silence_s=self.silence_s,
+                may_reuse=not request.has_side_effect,  # a kept connection may be closing just now
+            )
+            try:
+                headers = self._headers(plan, answer.status)
+                status, first = await relay.begin(answer, headers, not request.is_background)
+                if status != 200 and await self.retries.after_reply(plan, status, first):
+                    return None
+                plan.begin(status or 200)
+                reply = await relay.run(first, plan)
+            finally:
+                answer.release()
+        plan.finish()
+        return reply
 
     def _headers(self, plan: Plan, status: int) -> dict[str, str]:
         if not self.reply_headers:

@@ -22,7 +22,7 @@ RECHECK_S, ACCEPTED_S, REFUSED_S = 10.0, 60.0, 2.0
 # Once one engine has accepted a key, a slow one holds the request for no longer than this.
 STRAGGLER_S = 0.25
 MAX_VERDICTS = 65_536
-MAX_CHECKS_AT_ONCE = 256
+CHECKS_AT_ONCE, MAX_CHECKS = 64, 16_384
 # Keys that no engine has accepted get a whole large fleet asked only so often, and else a sample.
 _SAMPLE, _SECONDS_PER_CHECK = 4, 0.01
 _MAX_REFUSAL_BYTES = 1024
@@ -60,6 +60,7 @@ class Keys:
         self._upstream = upstream
         self._verdicts: LRUCache[tuple[bytes, str], _Verdict] = LRUCache(MAX_VERDICTS)
         self._checks: set[asyncio.Task[None]] = set()
+        self._turns = asyncio.Semaphore(CHECKS_AT_ONCE)
         self._sweep_at = 0.0
 
     async def close(self) -> None:
@@ -104,7 +105,7 @@ class Keys:
         now = time.monotonic()
         due = [backend for backend, verdict in verdicts.items() if verdict.is_due(now)]
         is_known = any(verdict.accepts(now) for verdict in verdicts.values())
-        if not is_known and len(self._checks) >= MAX_CHECKS_AT_ONCE:
+        if not is_known and len(self._checks) >= MAX_CHECKS:
             return
         if not is_known and len(due) > _SAMPLE:
             if now < self._sweep_at:
@@ -120,11 +121,13 @@ class Keys:
     async def _check(self, verdict: _Verdict, backend: Backend, headers: dict[str, str]) -> None:
         try:
             fetch = self._upstream.fetch
-            status, reply = await fetch(backend.url, "/v1/models", headers, (), PROBE_TIMEOUT_S)
+            async with self._turns:
+                status, reply = await fetch(backend.url, "/v1/models", headers, (), PROBE_TIMEOUT_S)
         except OSError:
             status, reply = 0, b""
         if status == 200:
             backend.authorization, backend.listing = headers.get("Authorization"), reply
         is_json = reply.startswith(b"{") and len(reply) <= _MAX_REFUSAL_BYTES
-        verdict.status, verdict.reply = status, reply if is_json and status != 200 else b""
+        if verdict.status != 200 or status in (401, 403):  # a failure takes no key away
+            verdict.status, verdict.reply = status, reply if is_json and status != 200 else b""
         verdict.at, verdict.check = time.monotonic(), None

@@ -149,11 +149,14 @@ class Plan:
         """Call it whatever happens. Only the first call counts."""
         if not self._is_open:
             return
-        job, render, self._is_open, self.waiter = self.job, self.lookup.render, False, None
+        job, render, self._is_open = self.job, self.lookup.render, False
+        waiter, self.waiter = self.waiter, None  # which refers to this
         if self.status:
             self._stats.requests[job.api.name if job.api else "other", self.basis] += 1
         if job.api and self.status == 200:
             usage = self.scanner.usage()
+        if waiter and usage and usage.cached_tokens is not None and not job.request.parallel:
+            self.rank.health.learn_pace(waiter, usage.prompt_tokens - usage.cached_tokens)
         served, decision = self._is_served or usage is not None, self._decision(usage)
         try:
             if served and self.is_checked:

@@ -64,6 +64,7 @@ class Retries:
         else:
             fault = Fault(plan.rank, "no_answer", _GAVE_UP, True)
         if plan.status or plan.job.request.has_side_effect:
+            plan.rank.health.is_doubted = True
             raise last_error([fault])
         return self._note(plan, fault)
 
@@ -113,6 +114,8 @@ class Retries:
         if (is_turned_away or not request.has_side_effect) and self._others(plan, fault):
             return fault
         plan.rank.health.note_fault()
+        plan.rank.health.is_doubted |= request.has_side_effect
+        plan.job.suspects.clear()  # it has failed here too
         if is_empty:
             plan.outcome = "backend_error"
             raise last_error([fault])

@@ -16,6 +16,8 @@ from router.protocol.errors import ApiError
 from router.upstream import Upstream
 
 MAX_REMEMBERED = 50_000
+# A search in vain lasts so long, so that polling for a wrong id cannot flood the engines.
+MISS_S_PER_BACKEND = 0.005
 # A client may choose any id, and name it in a body. These stay one path segment when quoted.
 _CAN_ASK_FOR = re.compile(r"(?!(?:\.\.?|render)\Z)[^/\\]{1,325}").fullmatch
 _ID_IN_REPLY = re.compile(rb'"id":\s*("(?:[^"\\]|\\.)+")')
@@ -27,6 +29,7 @@ class StoredResponses:
         self._upstream = upstream
         # By a hash of the caller too, since a client may choose its response's id.
         self._urls: LRUCache[int, str] = LRUCache(MAX_REMEMBERED)
+        self._searches: dict[int, asyncio.Task[Backend | ApiError | None]] = {}
 
     def note(self, scope: int, first_piece: bytes, url: str) -> None:
         if found := _ID_IN_REPLY.search(first_piece, 0, 1024):
@@ -40,7 +43,18 @@ class StoredResponses:
         backends, key = self._fleet.backends, hash((scope, response_id))
         if (owner := backends.get(self._urls.get(key, ""))) or not _CAN_ASK_FOR(response_id):
             return owner
-        path = f"/v1/responses/{quote(response_id)}"
+        if key not in self._searches:
+            path = f"/v1/responses/{quote(response_id)}"
+            self._searches[key] = asyncio.create_task(self._search(key, path, headers))
+            self._searches[key].add_done_callback(lambda _: self._searches.pop(key))
+        if isinstance(found := await asyncio.shield(self._searches[key]), ApiError):
+            raise ApiError(*found.args)
+        return found
+
+    async def _search(
+        self, key: int, path: str, headers: Mapping[str, str]
+    ) -> Backend | ApiError | None:
+        backends = self._fleet.backends
         credentials = {name: headers[name] for name in ("Authorization",) if name in headers}
         asking = [
             asyncio.create_task(self._ask(one, path, credentials)) for one in backends.values()
@@ -54,9 +68,10 @@ class StoredResponses:
         finally:
             for task in asking:
                 task.cancel()
+        await asyncio.sleep(MISS_S_PER_BACKEND * len(backends))
         if any(task.result()[1] >= 500 for task in asking):
             message = "No available backend has this response, and some backends do not answer."
-            raise ApiError(503, "unknown_response", message)
+            return ApiError(503, "unknown_response", message)
         return None
 
     async def _ask(

@@ -311,3 +311,72 @@ async def test_the_routers_own_shortage_is_not_blamed_on_a_backend(
     assert (reply.status, reply.headers["Retry-After"]) == (429, "1")
     assert (await router.post(P)).status == 200
     assert backend.url not in caplog.text
+
+
+async def test_a_tool_call_is_not_taken_for_an_abort(start_backend, start_router):
+    fleet = [await start_backend() for _ in range(3)]
+    call = {"type": "tool_use", "id": "t", "name": "log", "input": {"output_tokens": 0}}
+    whole = {"id": "m", "content": [call], "stop_reason": "tool_use"}
+    whole["usage"] = {"input_tokens": 0, "cache_read_input_tokens": 400, "output_tokens": 12}
+    for one in fleet:
+        one.always["generate"] = answer(200, whole)
+    fleet[0].store(body_for(MESSAGES, TEXT))
+    router = await start_router(*fleet, mode="always")
+    for _ in range(3):
+        assert (await router.post(body_for(MESSAGES, TEXT), MESSAGES)).status == 200
+    warned = [await router.state(one, "warnings") for one in fleet]
+    assert (sum(one.count() for one in fleet), warned) == (3, [[], [], []])
+
+
+async def test_an_echoed_field_is_not_taken_for_an_abort(start_pair):
+    backend, other, router = await start_pair()
+    echo = {"metadata": {"finish_reason": "abort"}, "tools": [{"output_tokens": 0}]}
+    last = {"type": "response.completed", "response": {**echo, "usage": {"output_tokens": 1}}}
+    sent = OPENING[RESPONSES] + TOKEN[RESPONSES] + sickness.event(last)
+    backend.script("generate", stream(sent))
+    assert (await router.post(body_for(RESPONSES, TEXT, stream=True), RESPONSES)).body == sent
+    assert other.count() == 0
+
+
+@pytest.mark.parametrize("illness", [sickness.opens_and_closes, sickness.aborted()])
+@pytest.mark.parametrize("fields", [{"request_id": "mine"}, {"background": True}])
+async def test_an_engine_that_fails_only_side_effects_says_so_and_is_ejected(
+    start_pair, illness, fields
+):
+    sick, well, router = await start_pair(IMPATIENT)
+    sick.always["generate"] = illness
+    body = body_for(RESPONSES, TEXT, stream=True, **fields)
+    assert b"The backend failed" in (await router.post(body, RESPONSES)).body
+    await eventually(lambda: router.state(sick, "healthy"), False)
+    assert (await router.post(body, RESPONSES)).backend == well.url
+
+
+async def test_an_engine_that_fails_nothing_but_canaries_returns(start_pair, monkeypatch):
+    monkeypatch.setattr("router.fleet.health.FIRST_PAUSE_S", 0.01)
+    sick, _, router = await start_pair(dataclasses.replace(QUICK, stall_s=0.1))
+    sick.always["generate"] = answer(500)
+    while await router.state(sick, "healthy"):
+        await router.post(P)
+    sick.script("generate", sick.as_usual)
+    await eventually(lambda: router.state(sick, "healthy"))
+    assert sick.count("canary") > 1
+
+
+@pytest.mark.parametrize("path", API_PATHS)
+async def test_a_stream_that_just_ends_gets_an_error(start_backend, start_router, path):
+    backend = await start_backend()
+    router = await start_router(backend)
+    backend.script("generate", stream(OPENING[path] + TOKEN[path]))
+    assert b'"error"' in (await router.post(body_for(path, stream=True), path)).body
+
+
+async def test_an_unpredicted_hit_does_not_pass_for_speed(start_pair):
+    slow, other, router = await start_pair(IMPATIENT)
+    cached = chat(f"{TEXT} {words(2000, 'c')}")
+    slow.store(cached, announce=False)
+    assert (await router.post(cached)).backend == slow.url
+    gate = slow.hold("generate")
+    (reply,) = in_background([router.post(chat(f"{TEXT} {words(2000, 'n')}"))])
+    await more_probes(slow, 40)
+    gate.set()
+    assert ((await reply).backend, other.count()) == (slow.url, 0)

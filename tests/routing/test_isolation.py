@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.images import image_part
 from tests.support.prompts import (
     API_PATHS,
     CHAT,
@@ -12,6 +13,7 @@ from tests.support.prompts import (
     body_for,
     chat,
     media_part,
+    text_part,
     words,
 )
 
@@ -180,3 +182,15 @@ async def test_explain_needs_a_tenants_key_and_shows_its_view(start_backend, sta
         assert (await router.admin(f"/explain{CHAT}", body, headers)).status == 401
     assert backend.count("render") == 1
     assert [await router.credit(backend, body, CHAT, key(name)) for name in "ab"] == [96, 0]
+
+
+async def test_a_tenant_cannot_tell_which_urls_another_sent(start_backend, start_router):
+    a, b = await start_backend(), await start_backend()
+    router = await start_router(a, b, tenants={name: {"api_key": name} for name in "ab"})
+
+    def ask(name, key):
+        body = chat([image_part(f"{a.url}/{name}"), text_part(words(300, name + key))])
+        return router.post(body, CHAT, {"x-api-key": key})
+
+    await ask("secret", "a")
+    assert (await ask("secret", "b")).basis == (await ask("other", "b")).basis

@@ -141,3 +141,38 @@ async def test_many_wrong_keys_are_not_each_put_to_a_whole_fleet(
     assert [checks_of(key, *backends) for key in "abcd"] == [6, 4, 4, 4]
     assert (await router.post(P, CHAT, bearer("right"))).status == 200
     assert len(router.inside.proxy.tenants._keys._verdicts) == 16
+
+
+async def test_polling_models_on_keyed_engines_is_bounded(start_backend, start_router):
+    fleet = [await start_backend(api_key="k", events=False) for _ in range(8)]
+    router = await start_router(*fleet)
+    await asyncio.gather(*(router.get("/v1/models", bearer("wrong")) for _ in range(50)))
+    asked = [s for one in fleet for s in one.seen("models") if "Authorization" in s.headers]
+    assert len(asked) <= 2 * len(fleet)
+
+
+async def test_one_failed_recheck_locks_nobody_out(start_backend, start_router, monkeypatch):
+    backend = await start_backend(api_key="k")
+    router = await start_router(backend)
+    assert (await router.post(chat(), CHAT, bearer("k"))).status == 200
+    failed = []
+
+    async def once(seen):
+        if "Authorization" in seen.headers and not failed:
+            failed.append(seen)
+            return await answer(503)(seen)
+        return await backend.as_usual(seen)
+
+    backend.always["models"] = once
+    monkeypatch.setattr(keys, "RECHECK_S", 0.0)
+    await router.post(chat(), CHAT, bearer("k"))
+    await eventually(lambda: failed and failed[0].outcome)
+    assert [(await router.post(chat(), CHAT, bearer("k"))).status for _ in range(3)] == [200] * 3
+
+
+async def test_wrong_keys_lock_no_right_one_out(start_backend, start_router):
+    fleet = [await start_backend(api_key="k", events=False) for _ in range(4)]
+    router = await start_router(*fleet)
+    wrong = [router.post(chat(), CHAT, bearer(f"w{n}")) for n in range(80)]
+    *_, reply = await asyncio.gather(*wrong, router.post(chat(), CHAT, bearer("k")))
+    assert reply.status == 200, reply.body

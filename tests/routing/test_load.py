@@ -14,7 +14,7 @@ from tests.support.prompts import chat, words
 from tests.support.replies import answer, hang, reset, stream
 from tests.support.waiting import abandon, eventually, in_background, more_probes
 
-TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
+TOKEN = b"data: {}\n\n"
 
 
 def spread(backends):

@@ -115,3 +115,13 @@ async def test_fetched_files_count_toward_the_body_limit(start, backend, host):
     part = linked("audio", f"{host.url}/a")
     assert [(await router.post(chat([part] * n))).status for n in (1, 2)] == [200, 413]
     await router.drained()
+
+
+async def test_guard_sees_a_url_beside_a_null_key(start_backend, start_router):
+    backend, host = await start_backend(), await start_backend(events=False)
+    router = await start_router(backend, frontend_decoding=True)
+    part = {"type": "image", "source": {"type": "url", "url": f"{host.url}/a"}}
+    assert (await router.post(chat([part], max_tokens=3), MESSAGES)).status == 400
+    part |= {"uuid": "x", "image_url": None}
+    assert (await router.post(chat([part], max_tokens=3), MESSAGES)).status == 400
+    assert not any(host.url.encode() in one.body for one in backend.seen())

@@ -6,6 +6,7 @@ import pytest
 
 from router.policy.dispatcher import Dispatcher
 from tests.support.events import Publisher
+from tests.support.images import image_part
 from tests.support.prompts import (
     MESSAGES,
     MODEL,
@@ -153,3 +154,11 @@ async def test_encoder_events_say_what_an_encoder_holds(start_backend, start_rou
         await eventually(must_encode, False)
         publisher.publish(removal)
         await eventually(must_encode, True)
+
+
+@pytest.mark.parametrize("source", ["data:image/png;base64,AAAA", "http://127.0.0.1:1/never"])
+async def test_prefix_lm_refuses_an_item_that_fits_nowhere(start_backend, start_router, source):
+    backend = await start_backend()  # the mock fetches nothing
+    backend.settings = {"max_num_batched_tokens": 16}
+    router = await start_router(backend, models={MODEL: {"prefix_lm": True}})
+    assert (await router.post(chat([image_part(source)]))).status == 400

@@ -1,5 +1,7 @@
 """A stored response is found on the backend that made it."""
 
+import asyncio
+
 import pytest
 
 from router.routing import stored
@@ -124,3 +126,10 @@ async def test_the_search_uses_the_backend_key(start_backend, start_router):
     b.responses["resp_1"] = {"id": "resp_1"}
     router = await start_router(a, b, backend_api_key="engine")
     assert (await router.get(f"{RESPONSES}/resp_1")).json == {"id": "resp_1"}
+
+
+async def test_polling_an_unknown_response_is_bounded(start_backend, start_router):
+    fleet = [await start_backend(events=False) for _ in range(8)]
+    router = await start_router(*fleet)
+    await asyncio.gather(*(router.get("/v1/responses/resp_x") for _ in range(50)))
+    assert sum(one.count("stored") for one in fleet) <= 50 + 5 * len(fleet)

@@ -216,21 +216,21 @@ def _in_own_process(backends: int, blocks_each: int, long_prompt: bool = False) 
         return pool.submit(measure, backends, blocks_each, long_prompt).result()
 
 
-def _print_targets(result: Result) -> None:
+def _print_measures(result: Result) -> None:
     rows = [
-        (f"Match, {name}, {label}", ours, match.orjson, "0.7x", "0.4x")
+        (f"Match, {name}, {label}", ours, match.orjson)
         for name, match in result.matches.items()
         for label, ours in (("packed", match.packed), ("with packing", match.with_packing))
     ]
-    rows.append(("Ingest, per block", result.ingest_us, result.msgpack_us, "3x", "2x"))
+    rows.append(("Ingest, per block", result.ingest_us, result.msgpack_us))
     print_table(
-        ["Measure", "warmroute", "Yardstick", "Result", "Must", "Aim"],
+        ["Measure", "warmroute", "Yardstick", "Result"],
         [
             *(
-                (name, _us(ours), _us(theirs), f"{ours / theirs:.2f}x", must, aim)
-                for name, ours, theirs, must, aim in rows
+                (name, _us(ours), _us(theirs), f"{ours / theirs:.2f}x")
+                for name, ours, theirs in rows
             ),
-            ("Memory per block held", _size(result), "", _size(result), "250 B", "120 B"),
+            ("Memory per block held", _size(result), "", _size(result)),
         ],
     )
     print(f"One full garbage collection: {result.full_collection_ms:.0f} ms\n")
@@ -250,10 +250,10 @@ def _size(result: Result) -> str:
 
 def main() -> None:
     base = _in_own_process(64, 3_200, long_prompt=True)
-    target = _in_own_process(64, 32_000)
+    large = _in_own_process(64, 32_000)
     fleet = _in_own_process(640, 3_200)
-    _print_targets(target)
-    scales = {"base": base, "10x index": target, "10x fleet": fleet}
+    _print_measures(large)
+    scales = {"base": base, "10x index": large, "10x fleet": fleet}
     rows = [
         (
             name,

@@ -1,28 +1,28 @@
 """One engine's cache, as its events describe it."""
 
 import math
-import struct
-from collections import Counter
+from collections import ChainMap, Counter, OrderedDict
 from collections.abc import Callable, Iterable
 
 import xxhash
 
-from router.cache.adoption import SentPrompts
 from router.cache.blocks import BlockTable
-from router.cache.changes import Clock
 from router.cache.events import AllBlocksCleared, BlockRemoved, BlockStored, EngineHash, Event
-from router.cache.groups import FULL_KINDS, SideGroup, Tiers, agreed_hit
+from router.cache.groups import FULL_KINDS, HashCounts, SideGroup, Tier, agreed_hit
 from router.cache.keys import Geometry, event_key, first_block_media, layout_key
-from router.cache.orphans import Link, Orphan, Orphanage
-from router.cache.races import Writer, Writers
-from router.cache.tree import ABSENT, ANNOUNCED, Claim, Path, PrefixTree
-from router.protocol.prompt import Layout, pack_tokens
+from router.cache.orphans import Orphan, Orphans
+from router.cache.tree import ABSENT, Claim, Clock, Path, PrefixTree
+from router.protocol.prompt import Layout
 
 DEFAULT_BLOCK_TOKENS = 16
 DEFAULT_CAPACITY_BLOCKS = 250_000
 MAX_BLOCK_TOKENS = 1 << 16
 MAX_GROUPS = 64
 MAX_TIER_BLOCKS = 1_000_000
+MAX_IN_FLIGHT = 64  # requests that are watched for races, and prompts that await orphans
+MAX_ADOPTION_TRIES = 2048  # pairs of an orphan and a prompt, in one batch
+# Events leave the engine from another thread, and may trail the reply that they belong to.
+EVENT_TRAIL_S = 1.0
 SKIP_REASONS = ("corrupt", "unknown_type", "malformed", "partial_block", "unknown_parent")
 
 _GPU = ("GPU", None, "gpu")
@@ -39,49 +39,53 @@ class BackendCache:
         self.skipped: Counter[str] = Counter()
         self.adoptions = 0
         self.generation = 0  # grows whenever the credit is dropped
-        self._start_empty(Geometry(DEFAULT_BLOCK_TOKENS))
+        self.claims: set[Claim] = set()  # those that count as held
+        self._use_geometry(Geometry(DEFAULT_BLOCK_TOKENS))
+        self.reset()
 
-    def _start_empty(self, geometry: Geometry) -> None:
+    def _use_geometry(self, geometry: Geometry) -> None:
         self.geometry = geometry
-        self.tiers = Tiers(self._clock)
-        self.table = BlockTable(self._tree_for(geometry), self.tiers, self._clock)
-        self.orphans = Orphanage(geometry)
-        self.side_groups: dict[int, SideGroup] = {}
-        self.claims: dict[Claim, Writer] = {}
-        self.writers = Writers()
-        self.missed_events = False
-        self._evicted_since_loss = math.inf  # in blocks
+        self.cpu, self.storage = Tier(HashCounts(self._clock)), Tier(HashCounts(self._clock))
+        self.offloaded = ChainMap(self.cpu.hashes, self.storage.hashes)
+        self.table = BlockTable(self._tree_for(geometry), self.offloaded, self._clock)
+        self.orphans = Orphans(geometry)
+        # Requests whose blocks the events have yet to show, each with those that may overtake it.
+        self.in_flight: OrderedDict[Claim, list[Claim]] = OrderedDict()
+        self.heard_until_s = -math.inf  # the events of what was done by then are in
         self.drops_last_block = False
         self._lead_group: int | None = None
-        self._sent = SentPrompts(self.is_announced)
         self._new_orphans: list[Orphan] = []
 
-    def reset(self, geometry: Geometry | None = None) -> None:
+    def _change_geometry(self, geometry: Geometry) -> None:
+        self.cpu.hashes.clear()
+        self.storage.hashes.clear()
+        self._clear_table()
+        self._use_geometry(geometry)
+
+    def reset(self) -> None:
         """For an engine that may be another than before."""
-        self.tiers.cpu.hashes.clear()
-        self.tiers.storage.hashes.clear()
-        self.clear_gpu()
-        self._start_empty(geometry or self.geometry)
+        self._change_geometry(self.geometry)
+        self.side_groups: dict[int | None, SideGroup] = {}
+        self.missed_events = False
+        self._evicted_since_loss = math.inf  # in blocks
+        self._awaited: dict[Layout, float] = {}  # prompts whose stores may arrive, and until when
 
     def clear_gpu(self) -> None:
+        self._clear_table()
+        for group in self.side_groups.values():
+            group.on_gpu.clear()
+
+    def _clear_table(self) -> None:
         self.generation += 1
         for claim in list(self.claims):
             self.release(claim)
         self.table.clear()
-        self.orphans = Orphanage(self.geometry)
-        for group in self.side_groups.values():
-            group.on_gpu.clear()
+        self.orphans = Orphans(self.geometry)
 
     def suggest_block_size(self, block_tokens: int) -> None:
         """Events have the last word, as metrics give only the smallest group's size."""
         if self._lead_group is None and block_tokens != self.geometry.block_tokens:
             self._change_geometry(Geometry(block_tokens))
-
-    def _change_geometry(self, geometry: Geometry) -> None:
-        kept = self.side_groups, self.missed_events, self._evicted_since_loss, self._sent
-        self.side_groups = {}
-        self.reset(geometry)
-        self.side_groups, self.missed_events, self._evicted_since_loss, self._sent = kept
 
     @property
     def follows_events(self) -> bool:
@@ -89,20 +93,20 @@ class BackendCache:
         return self.has_events and (self._lead_group is not None or not self.side_groups)
 
     @property
+    def active_groups(self) -> list[SideGroup]:
+        return list(self.side_groups.values()) if self.follows_events else []
+
+    @property
     def is_plain(self) -> bool:
         """The hit is simply the leading blocks held."""
-        tiers = self.tiers
         return self.enabled and not (
-            self.side_groups or self.drops_last_block or tiers.cpu.hashes or tiers.storage.hashes
+            self.side_groups or self.drops_last_block or self.cpu.hashes or self.storage.hashes
         )
 
     @property
     def is_exact(self) -> bool:
-        block_tokens = self.geometry.block_tokens
-        return self.follows_events and (
-            not self.side_groups
-            or all(group.has_exact_rule(block_tokens) for group in self.side_groups.values())
-        )
+        size, groups = self.geometry.block_tokens, self.side_groups.values()
+        return self.follows_events and all(group.has_exact_rule(size) for group in groups)
 
     @property
     def is_complete(self) -> bool:
@@ -118,7 +122,7 @@ class BackendCache:
         self.missed_events, self._evicted_since_loss = False, math.inf
 
     def apply(self, events: Iterable[Event], now: float) -> None:
-        self.table.clock += 1
+        self.table.version += 1
         evicted: list[EngineHash] = []  # engines send an event for each, but evict whole chains
         for event in events:
             if type(event) is BlockRemoved:
@@ -131,18 +135,17 @@ class BackendCache:
             if evicted:
                 self._evict(evicted)
             if type(event) is BlockStored:
-                if not self._append(event):
-                    self._store(event, now)
+                self._store(event, now)
             elif type(event) is AllBlocksCleared:
                 self.clear_gpu()
-                self.table.clock += 1
+                self.table.version += 1
                 self._evicted_since_loss = math.inf
             else:
                 self.skipped[getattr(event, "reason", "corrupt")] += 1
         if evicted:
             self._evict(evicted)
         if self._new_orphans:
-            self._offer_new_orphans(now)
+            self._adopt_new_orphans(now)
         self.enforce_bounds()
 
     def enforce_bounds(self) -> None:
@@ -157,45 +160,22 @@ class BackendCache:
 
     def expire(self, now: float) -> None:
         self.orphans.expire(now)
-        self._sent.expire(now)
-        self.writers.expire(now)
-
-    def _append(self, event: BlockStored) -> bool:
-        """The shortcut for most stores: plain blocks at the end of a run. False for any other."""
-        block_tokens = self.geometry.block_tokens
-        hashes, parent = event.block_hashes, event.parent_block_hash
-        if (
-            (event.group_idx or 0) != self._lead_group
-            or event.medium not in _GPU
-            or event.block_size != block_tokens
-            or len(event.token_ids) != len(hashes) * block_tokens
-            or self.geometry.lookahead_tokens
-            or any(event.extra_keys or ())
-            or parent in hashes
-        ):
-            return False
-        try:
-            path = self.table.append(parent, hashes, pack_tokens(event.token_ids))
-        except struct.error:
-            return False
-        if path and self.claims:
-            self._confirm_claims(path)
-        if path and self.orphans:
-            self._place_children(hashes)
-        return bool(path)
+        self._awaited = {layout: until for layout, until in self._awaited.items() if until >= now}
+        self.expire_in_flight(now)
 
     def _store(self, event: BlockStored, now: float) -> None:
+        group = event.group_idx or 0
         if event.medium not in _GPU:
             self._store_offloaded(event)
-            return
-        group = event.group_idx or 0
-        if not 0 < event.block_size <= MAX_BLOCK_TOKENS or not 0 <= group < MAX_GROUPS:
+        elif not 0 < event.block_size <= MAX_BLOCK_TOKENS or not 0 <= group < MAX_GROUPS:
             self.skipped["malformed"] += 1
         elif group == self._lead_group or (self._lead_group is None and _can_lead(event)):
             self._store_lead(event, group, now)
         elif event.kv_cache_spec_kind or event.group_idx is not None:
-            side = self.side_groups.get(group) or SideGroup.of(event, self._clock)
-            self.side_groups[group] = side
+            if not (side := self.side_groups.get(group)):
+                kind, window = event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window
+                side = SideGroup(kind, window, HashCounts(self._clock), HashCounts(self._clock))
+                self.side_groups[group] = side
             side.block_tokens = max(side.block_tokens, event.block_size)
             side.on_gpu.add(event.block_hashes, 2 * self.capacity_blocks)
         else:
@@ -212,10 +192,7 @@ class BackendCache:
                 return
             lookahead = event.lookahead_token_ids
             geometry = Geometry(event.block_size, len(lookahead[-1]) if lookahead else 0)
-        try:
-            key = event_key(event, geometry)
-        except (ValueError, struct.error):
-            key = b""
+        key = event_key(event, geometry)
         if not key or parent in hashes:
             self.skipped["malformed"] += 1
             return
@@ -232,33 +209,16 @@ class BackendCache:
             self.orphans.add(orphan)
             self._new_orphans.append(orphan)
 
-    def _place(
-        self,
-        parent: EngineHash | None,
-        hashes: list[EngineHash],
-        key: bytes,
-        state: int = ANNOUNCED,
-    ) -> bool:
-        table = self.table
-        if parent is None:
-            path = table.tree.walk(key, len(hashes), grow=True)
-        elif place := table.locate(parent):
-            path = table.tree.walk(key, len(hashes), place[0].run, place[1] + 1, grow=True)
-        else:
-            return False
-        table.store(path, hashes, state)
-        if self.claims and state:
-            self._confirm_claims(path)
-        return True
-
-    def _confirm_claims(self, path: Path) -> None:
-        for run, _, end in path:
+    def _place(self, parent: EngineHash | None, hashes: list[EngineHash], key: bytes) -> bool:
+        path = self.table.append(parent, hashes, key) or self.table.store(parent, hashes, key)
+        for run, _, end in path if self.claims else ():
             for claim in list(run.claims):
                 if claim in self.claims and run is claim.runs[-1] and run.claims[claim] <= end:
-                    claim.announced = True
-                    self._sent.discard(self.claims[claim].prompt.layout)
-                    self.writers.note_announced(self.claims[claim])
+                    claim.is_announced = True
+                    self._awaited.pop(claim.prompt.layout, None)
+                    self.note_announced(claim)
                     self.release(claim)
+        return bool(path)
 
     def _place_children(self, parents: list[EngineHash]) -> None:
         waiting = self.orphans.take_children(parents)
@@ -272,14 +232,16 @@ class BackendCache:
 
     def _store_offloaded(self, event: BlockStored) -> None:
         hashes = event.block_hashes
-        if side := self._side_group(event.group_idx):
+        if side := self.side_groups.get(event.group_idx):
             side.offloaded.add(hashes, MAX_TIER_BLOCKS)
             return
         if self._is_of_unseen_group(event.group_idx):
             return
-        if hashes and not self.table.locate(hashes[-1]):
-            self._place_offloaded(event)
-        tier = self.tiers.of(event.medium or "")
+        # Only some connectors describe the blocks that were never seen on the GPU.
+        is_unseen = hashes and not self.table.locate(hashes[-1])
+        if is_unseen and (key := event_key(event, self.geometry)):
+            self.table.store(event.parent_block_hash, hashes, key, ABSENT)
+        tier = self._tier(event.medium)
         tier.loads_last_block |= not event.block_size
         for block_hash in hashes:
             if place := self.table.locate(block_hash):
@@ -287,35 +249,27 @@ class BackendCache:
         for forgotten in tier.hashes.add(hashes, MAX_TIER_BLOCKS):
             self._note_loss(forgotten)
 
-    def _place_offloaded(self, event: BlockStored) -> None:
-        """For blocks that were never seen on the GPU. Only some connectors describe them."""
-        try:
-            key = event_key(event, self.geometry)
-        except (ValueError, struct.error):
-            return
-        self._place(event.parent_block_hash, event.block_hashes, key, ABSENT)
-
     def _evict(self, hashes: list[EngineHash]) -> None:
         """Empties the list."""
         self._evicted_since_loss += len(hashes)
         hashes.reverse()
         while hashes:
             if not self.table.remove_last(hashes) and not self.orphans.note_removal(hashes.pop()):
-                self.table.erode()
+                self.table.remove_adopted()
 
     def _remove_elsewhere(self, event: BlockRemoved) -> None:
-        if side := self._side_group(event.group_idx):
+        if side := self.side_groups.get(event.group_idx):
             counts = side.on_gpu if event.medium in _GPU else side.offloaded
         elif event.medium in _GPU or self._is_of_unseen_group(event.group_idx):
             return
         else:
-            counts = self.tiers.of(event.medium or "").hashes
+            counts = self._tier(event.medium).hashes
         for block_hash in event.block_hashes:
             counts.discard(block_hash)
             self._note_loss(block_hash)
 
-    def _side_group(self, group_idx: int | None) -> SideGroup | None:
-        return None if group_idx is None else self.side_groups.get(group_idx)
+    def _tier(self, medium: str | None) -> Tier:
+        return self.cpu if (medium or "").upper().startswith("CPU") else self.storage
 
     def _is_of_unseen_group(self, group_idx: int | None) -> bool:
         return self._lead_group is not None and group_idx not in (None, self._lead_group)
@@ -325,41 +279,66 @@ class BackendCache:
             self.table.note_removal(*place)
             self.table.trim_later(place[0])
 
-    def claim(self, writer: Writer, blocks: int, held_blocks: int) -> Claim:
-        prompt = writer.prompt
-        key = layout_key(prompt.layout, self.geometry)
-        ends_prompt = prompt.known_tokens + prompt.layout.sibling_tokens == prompt.total_tokens
-        claim = self.table.claim(key, blocks, held_blocks, ends_prompt)
-        self.claims[claim] = writer
-        return claim
-
     def release(self, claim: Claim) -> None:
-        if claim in self.claims:
-            del self.claims[claim]
-            self.table.release(claim)
+        self.claims.discard(claim)
+        self.table.release(claim)
+
+    def add_in_flight(self, claim: Claim) -> list[Claim]:
+        """Returns a list that gains the later ones which may overtake it, up to MAX_IN_FLIGHT."""
+        for other, later in self.in_flight.items():
+            if other.done_s == math.inf and len(later) < MAX_IN_FLIGHT:
+                later.append(claim)
+        later = self.in_flight[claim] = []
+        if len(self.in_flight) > MAX_IN_FLIGHT:
+            oldest, _ = self.in_flight.popitem(last=False)
+            oldest.is_raced |= oldest.done_s == math.inf
+        return later
+
+    def note_announced(self, claim: Claim) -> None:
+        """Events come in order, so those of what was done before it was sent are in too."""
+        self.in_flight.pop(claim, None)
+        self.heard_until_s = max(self.heard_until_s, claim.sent_s)
+
+    def expire_in_flight(self, now: float) -> None:
+        self.heard_until_s = max(self.heard_until_s, now - EVENT_TRAIL_S)
+        while self.in_flight and next(iter(self.in_flight)).done_s <= self.heard_until_s:
+            self.in_flight.popitem(last=False)
 
     @property
     def expects_orphans(self) -> bool:
         return self.missed_events or bool(self.orphans)
 
-    def note_sent(self, layout: Layout, sent_s: float, until_s: float) -> None:
-        """Offers a dispatched prompt to the orphans that arrive between the two times."""
+    def match_orphans(self, claim: Claim, until_s: float) -> None:
+        """Tries a whole prompt on the orphans that arrive between its dispatch and `until_s`."""
+        layout, awaited = claim.prompt.layout, self._awaited
+        if not self.has_events or not 0 < claim.prompt.known_tokens == len(layout):
+            return
         if self.is_announced(layout, self.geometry.full_blocks(len(layout))):
-            self._sent.discard(layout)
-        elif adoption := self._sent.add(layout, sent_s, until_s, self.orphans):
-            self._adopt(*adoption)
+            awaited.pop(layout, None)
+            return
+        awaited[layout] = until_s
+        if len(awaited) > MAX_IN_FLIGHT:
+            del awaited[min(awaited, key=awaited.__getitem__)]
+        if self.orphans:
+            stored = self.orphans.stored_between(claim.sent_s, until_s)
+            self._adopt([(layout, orphan) for orphan in stored])
 
-    def _offer_new_orphans(self, now: float) -> None:
+    def _adopt_new_orphans(self, now: float) -> None:
         new, self._new_orphans = self._new_orphans, []
         self.expire(now)
-        for adoption in self._sent.offer(new, self.orphans):
-            self._adopt(*adoption)
+        # A step's prefills follow its decodes, and are the better evidence.
+        for orphan in new[-MAX_ADOPTION_TRIES // max(1, len(self._awaited)) :]:
+            self._adopt([(layout, orphan) for layout in self._awaited])
 
-    def _adopt(self, layout: Layout, link: Link) -> None:
-        self._sent.discard(layout)
-        self.adoptions += 1
-        self.vouch(layout, link.blocks, link.parent)
-        self._place_children([link.parent])
+    def _adopt(self, pairs: list[tuple[Layout, Orphan]]) -> None:
+        if link := self.orphans.best_link(pairs, self.is_announced):
+            self._awaited.pop(link.layout, None)
+            self.adoptions += 1
+            self.vouch(*link)
+            self._place_children([link.parent])
+
+    def path_of(self, layout: Layout, blocks: int) -> Path:
+        return self.table.tree.walk(layout_key(layout, self.geometry), blocks)
 
     def is_announced(self, layout: Layout, blocks: int) -> bool:
         return self.table.is_announced(layout_key(layout, self.geometry), blocks)
@@ -369,42 +348,40 @@ class BackendCache:
         found = self.table.tree.match(layout_key(layout, self.geometry), blocks)
         if found.held.get(self.table, 0) < blocks:
             return False
-        groups = list(self.side_groups.values()) if self.follows_events else []
+        groups = self.active_groups
         hashes = self.table.hashes_along(found.path) if groups else []
         return not groups or agreed_hit(groups, hashes, self.geometry[0], False) == blocks
 
     def vouch(self, layout: Layout, blocks: int, last_hash: EngineHash | None = None) -> None:
         """Credits leading blocks that the engine is known to have, though no event said so."""
-        key = layout_key(layout, self.geometry)
-        holding, position = place = self.table.vouch(key, blocks)
-        has_groups = bool(self.side_groups) and self.follows_events
-        if last_hash is None and has_groups and holding.hashes[position] is None:
-            last_hash = _StandIn(xxhash.xxh3_128_digest(key[: blocks * self.table.tree.width]))
+        key, groups = layout_key(layout, self.geometry), self.active_groups
+        holding, position = place = self.table.infer(key, blocks)
+        former = holding.hashes[position]
+        if last_hash is None and groups and former is None:
+            last_hash = _DummyHash(xxhash.xxh3_128_digest(key[: blocks * self.table.tree.width]))
         if last_hash is not None:
-            for group in self.side_groups.values() if has_groups else ():
-                if isinstance(holding.hashes[position], _StandIn):
-                    group.on_gpu.pop(holding.hashes[position], None)
             self.table.name(place, last_hash)
-        if has_groups:
-            hashes = self.table.hashes_along(self.table.tree.walk(key, blocks))
-            for group in self.side_groups.values():
-                needed = group.needed(hashes, self.geometry.block_tokens)
-                missing = [one for one in needed if one is not None and one not in group.on_gpu]
-                group.on_gpu.add(missing, 2 * self.capacity_blocks)
+        hashes = self.table.hashes_along(self.path_of(layout, blocks)) if groups else []
+        for group in groups:
+            if last_hash is not None and isinstance(former, _DummyHash):
+                group.on_gpu.pop(former, None)
+            needed = group.needed(hashes, self.geometry.block_tokens)
+            missing = [one for one in needed if one is not None and one not in group.on_gpu]
+            group.on_gpu.add(missing, 2 * self.capacity_blocks)
 
     def revoke(self, path: Path, first: int, gpu_stop: int, stop: int, since: int) -> None:
         """Takes back the credit for blocks that no tier of the engine had at `since`."""
-        self.table.clock += 1  # so that other replies to the same mistake leave it at this
-        if self.tiers:
+        self.table.version += 1  # so that other replies to the same mistake leave it at this
+        if self.offloaded:
             for block_hash in self.table.hashes_along(path)[first:stop]:
-                self.tiers.cpu.hashes.pop(block_hash, None)
-                self.tiers.storage.hashes.pop(block_hash, None)
+                self.cpu.hashes.pop(block_hash, None)
+                self.storage.hashes.pop(block_hash, None)
                 self._note_loss(block_hash)
         self.table.revoke(path, first, gpu_stop, since)
 
 
-class _StandIn(bytes):
-    """Names a vouched block until its hash is known, since side groups go by hash alone."""
+class _DummyHash(bytes):
+    """Names an inferred block until its hash is known, since side groups go by hash alone."""
 
 
 def _can_lead(event: BlockStored) -> bool:

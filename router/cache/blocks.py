@@ -2,17 +2,18 @@
 
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from itertools import repeat
 from typing import Any
 
-from router.cache.changes import Changes, Clock
-from router.cache.events import EngineHash
+from router.cache.events import EngineHash, Hashes
 from router.cache.tree import (
     ABSENT,
     ANNOUNCED,
-    VOUCHED,
+    INFERRED,
+    ChangeLog,
     Claim,
+    Clock,
     Holding,
     Path,
     PrefixTree,
@@ -21,7 +22,7 @@ from router.cache.tree import (
 )
 
 _ANNOUNCED = bytes([ANNOUNCED])
-_VOUCH = bytes.maketrans(bytes([ABSENT]), bytes([VOUCHED]))
+_INFER = bytes.maketrans(bytes([ABSENT]), bytes([INFERRED]))
 # A removed block keeps its hash for a while, since another tier may announce it by hash alone.
 _MIN_REMEMBERED_BLOCKS = 256
 # Under churn a dict grows to as much as 120 bytes an entry, and a copy of it takes half.
@@ -38,7 +39,7 @@ class BlockTable:
         self.tree = tree
         self.blocks = 0
         self.places = 0  # blocks, and the removed ones that are still on record
-        self.clock = 0  # orders changes against dispatches
+        self.version = 0  # orders changes against dispatches
         self._offloaded = offloaded  # hashes that other tiers hold, whose places must be kept
         # To numbers of holdings, since the garbage collector skips a dict of plain values.
         self._by_hash: dict[EngineHash | None, int] = {}
@@ -48,9 +49,9 @@ class BlockTable:
         self._by_use: OrderedDict[int, Holding] = OrderedDict()  # by number, oldest first
         self._untrimmed: OrderedDict[Holding, int] = OrderedDict()
         self._untrimmed_blocks = 0
-        self._eroding: Place | None = None
-        self._former_counts = Changes[int](clock)  # by run
-        self._former_claims = Changes[tuple[tuple[int, int], ...]](clock)
+        self._last_removed: Place | None = None
+        self._former_counts = ChangeLog[int](clock)  # by run
+        self._former_claims = ChangeLog[tuple[tuple[int, int], ...]](clock)
 
     def match_at(self, path: Path, moment: int) -> TreeMatch:
         """This table's part of a match, as it was. Raises ForgottenError."""
@@ -74,15 +75,16 @@ class BlockTable:
             holding.noted_at = moment
             self._former_counts.note(holding.run, holding.count)
 
-    def claim(self, key: bytes, blocks: int, held: int, ends_prompt: bool) -> Claim:
+    def claim(self, claim: Claim, key: bytes, blocks: int, held: int) -> None:
         """Marks only the runs beyond `held`, so that hot prefixes collect no claims."""
-        claim = Claim(self, blocks if ends_prompt else 0, [])
+        prompt = claim.prompt
+        is_whole = prompt.known_tokens + prompt.layout.sibling_tokens == prompt.total_tokens
+        claim.prompt_end = blocks if is_whole else 0
         for run, _, end in self.tree.walk(key, blocks, grow=True):
             if run.depth + end > held:
                 self._former_claims.note(run, self._claims_on(run))
                 run.claims[claim] = end
                 claim.runs.append(run)
-        return claim
 
     def release(self, claim: Claim) -> None:
         while claim.runs:
@@ -111,6 +113,9 @@ class BlockTable:
             hashes += repeat(None, run.depth + end - len(hashes))
         return hashes
 
+    def holdings_along(self, path: Path) -> list[Holding]:
+        return [holding for run, _, _ in path if (holding := run.holdings.get(self))]
+
     def is_announced(self, key: bytes, blocks: int) -> bool:
         """Whether a prompt's leading `blocks` are all held, and an event stored the last."""
         states = bytearray()
@@ -121,21 +126,19 @@ class BlockTable:
 
     def touch(self, path: Path) -> list[Holding]:
         """Notes a use, the head last, as engines do."""
-        holdings = [holding for run, _, _ in path if (holding := run.holdings.get(self))]
+        holdings = self.holdings_along(path)
         for holding in reversed(holdings):
             self._by_use.move_to_end(holding.number)
         return holdings
 
-    def append(
-        self, parent: EngineHash | None, hashes: list[EngineHash], key: bytes
-    ) -> Path | None:
-        """The shortcut for most stores, which add to the end of a run. None if this one doesn't."""
+    def append(self, parent: EngineHash | None, hashes: list[EngineHash], key: bytes) -> Path:
+        """The shortcut for most stores, which add to the end of a run. Empty for any other."""
         holding = self._by_use.get(self._by_hash.get(parent, 0))
         if holding is None or holding.hashes[-1:] != (parent,):
-            return None
+            return []
         run, begin = holding.run, len(holding.hashes)
-        if not hashes or not self.tree.extend(run, begin, key):
-            return None
+        if not self.tree.extend(run, begin, key):
+            return []
         count, number, by_hash = len(hashes), holding.number, self._by_hash
         self._note_change(holding)
         holding.hashes += tuple(hashes)
@@ -147,8 +150,16 @@ class BlockTable:
         self.places += count
         return [(run, begin, begin + count)]
 
-    def store(self, path: Path, hashes: Sequence[EngineHash], state: int = ANNOUNCED) -> None:
-        """ABSENT records where the hashes belong without crediting them."""
+    def store(
+        self, parent: EngineHash | None, hashes: Hashes, key: bytes, state: int = ANNOUNCED
+    ) -> Path:
+        """Empty if the parent is unknown. ABSENT records the hashes' places without credit."""
+        if parent is None:
+            path = self.tree.walk(key, len(hashes), grow=True)
+        elif place := self.locate(parent):
+            path = self.tree.walk(key, len(hashes), place[0].run, place[1] + 1, grow=True)
+        else:
+            return []
         done = 0
         for run, begin, end in path:
             holding = self._holding(run)
@@ -165,18 +176,17 @@ class BlockTable:
             else:
                 self.trim_later(holding)
             done += end - begin
+        return path
 
-    def _store_again(
-        self, holding: Holding, begin: int, hashes: Sequence[EngineHash], state: int
-    ) -> None:
+    def _store_again(self, holding: Holding, begin: int, hashes: Hashes, state: int) -> None:
         states = holding.states
         span = slice(begin, begin + len(hashes))
         if state and holding.hashes[span] == tuple(hashes) and not any(states[span]):
             states[span] = bytes((state,)) * len(hashes)
             self.blocks += len(hashes)
             return
-        if state and VOUCHED in states[span]:
-            self.note_removal(holding, begin)  # the engine had to compute what we vouched for
+        if state and INFERRED in states[span]:
+            self.note_removal(holding, begin)  # the engine had to compute what we inferred
         if holding.hashes[span].count(None) == len(hashes):  # quicker than naming each
             holding.hashes = (*holding.hashes[:begin], *hashes, *holding.hashes[span.stop :])
             self._by_hash.update(zip(hashes, repeat(holding.number)))
@@ -186,12 +196,13 @@ class BlockTable:
                 if state or holding.hashes[position] is None:
                     self.name((holding, position), block_hash)
             elif state and states[position] == ANNOUNCED:
-                self._spares[block_hash] = self._spares.get(block_hash, (0, 0))[0] + 1, self.clock
+                copies, _ = self._spares.get(block_hash, (0, 0))
+                self._spares[block_hash] = copies + 1, self.version
             if state:
                 self.blocks += not states[position]
                 states[position] = state
 
-    def name(self, place: Place, block_hash: EngineHash) -> None:
+    def name(self, place: Place, block_hash: EngineHash | None) -> None:
         holding, position = place
         hashes = holding.hashes
         self._unname(hashes[position : position + 1])
@@ -236,22 +247,22 @@ class BlockTable:
             return False
         return not self._spares or self._spares.keys().isdisjoint(chain)
 
-    def erode(self) -> bool:
+    def remove_adopted(self) -> bool:
         """Takes the removal of an unknown hash for that of an adopted block.
 
         Adopted blocks have no hashes, but a chain is evicted from its tail in one go: the unknown
         hashes that follow the removal of a known block are its ancestors, up to a fork in use.
         """
-        if self._eroding is None:
+        if self._last_removed is None:
             return False
-        (holding, position), self._eroding = self._eroding, None
+        (holding, position), self._last_removed = self._last_removed, None
         run = holding.run
         if not position and run.parent and self in run.parent.holdings:
             holding, position = run.parent.holdings[self], run.depth - run.parent.depth
         states = holding.states
         if not 0 < position <= len(states) or any(states[position : position + 1]):
             return False
-        if states[position - 1] != VOUCHED or holding.hashes[position - 1] is not None:
+        if states[position - 1] != INFERRED or holding.hashes[position - 1] is not None:
             return False
         for branch in holding.run.branches.get(position, {}).values():
             if self in branch.holdings and branch.holdings[self].states[0]:
@@ -262,19 +273,20 @@ class BlockTable:
     def note_removal(self, holding: Holding, first: int) -> None:
         """Before the states change."""
         self._note_change(holding)
-        holding.run.note_loss(self)
-        if holding.removed_at != self.clock or first < holding.removed_from:
-            holding.removed_at, holding.removed_from = self.clock, first
+        if holding.run.intact:
+            holding.run.intact.discard(self)
+        if holding.removed_at != self.version or first < holding.removed_from:
+            holding.removed_at, holding.removed_from = self.version, first
 
     def _vacate(self, holding: Holding, first: int, count: int = 1) -> None:
         if held := count - holding.states.count(ABSENT, first, first + count):
             self.note_removal(holding, first)
             holding.states[first : first + count] = bytes(count)
             self.blocks -= held
-            self._eroding = holding, first
+            self._last_removed = holding, first
             self.trim_later(holding, held)
 
-    def vouch(self, key: bytes, blocks: int) -> Place:
+    def infer(self, key: bytes, blocks: int) -> Place:
         """Credits a prompt's leading blocks without events. Returns the place of the last."""
         path = self.tree.walk(key, blocks, grow=True)
         for run, _, end in reversed(path):
@@ -284,7 +296,7 @@ class BlockTable:
             holding.states += bytes(missing)
             self.places += missing
             self.blocks += holding.states.count(ABSENT, 0, end)
-            holding.states[:end] = holding.states[:end].translate(_VOUCH)
+            holding.states[:end] = holding.states[:end].translate(_INFER)
         run, _, end = path[-1]
         return run.holdings[self], end - 1
 
@@ -298,39 +310,36 @@ class BlockTable:
                     _, stored_at = self._spares.pop(holding.hashes[position], (0, 0))
                     if stored_at <= since:
                         self._vacate(holding, position)
-        self._eroding = None
+        self._last_removed = None
 
     def shrink_to(self, blocks: int) -> None:
         """Forgets the least recently used blocks. Lost removals would else pile up."""
         while self.blocks > blocks:
             holding = next(iter(self._by_use.values()))
             held = len(holding.states.rstrip(b"\0"))
-            self._empty(holding, max(0, held - (self.blocks - blocks)))
-            self._trim(holding)
+            self._forget(holding, max(0, held - (self.blocks - blocks)))
             if holding.states and not any(holding.states):
                 self._by_use.move_to_end(holding.number)  # only other tiers keep it
 
     def drop_fragments(self, places: int) -> None:
         """One block whose removal was lost keeps all the removed ones before it on record."""
         while self.places - self._untrimmed_blocks > places and not self._offloaded:
-            holding = next(iter(self._by_use.values()))
-            self._empty(holding, 0)
-            self._trim(holding)
+            self._forget(next(iter(self._by_use.values())), 0)
 
     def clear(self) -> None:
         if not self._offloaded:
             self._by_hash = {}  # quicker than one by one
         for holding in list(self._by_use.values()):
-            self._empty(holding, 0)
-            self._trim(holding)
+            self._forget(holding, 0)
 
-    def _empty(self, holding: Holding, first: int) -> None:
+    def _forget(self, holding: Holding, first: int) -> None:
         count = len(holding.states) - first
         self.blocks -= count - holding.states.count(ABSENT, first)
         self.note_removal(holding, first)
         holding.states[first:] = bytes(count)
         if self._spares:
             _pop_all(self._spares, holding.hashes[first:])
+        self._trim(holding)
 
     def trim_later(self, holding: Holding, blocks: int = 1) -> None:
         self._untrimmed[holding] = self._untrimmed.get(holding, 0) + blocks
@@ -338,10 +347,7 @@ class BlockTable:
 
     def trim(self) -> None:
         """Frees the blocks that were removed longest ago."""
-        while (
-            self._untrimmed_blocks > _MIN_REMEMBERED_BLOCKS
-            and self._untrimmed_blocks > self.blocks // 16
-        ):
+        while self._untrimmed_blocks > max(_MIN_REMEMBERED_BLOCKS, self.blocks // 16):
             self._trim(next(iter(self._untrimmed)))
 
     def _trim(self, holding: Holding) -> None:
@@ -356,8 +362,8 @@ class BlockTable:
         del holding.states[keep:]
         if not keep:
             del self._by_use[holding.number], holding.run.holdings[self]
-            if self._eroding and self._eroding[0] is holding:
-                self._eroding = None
+            if self._last_removed and self._last_removed[0] is holding:
+                self._last_removed = None
         self.tree.prune(holding.run)
         # A tight table is soon rebuilt again, and rebuilding a large one holds up the event loop.
         entries = len(self._by_hash)
@@ -365,7 +371,7 @@ class BlockTable:
         if sys.getsizeof(self._by_hash) > slack * _MAX_ENTRY_BYTES * entries:
             self._by_hash = dict(self._by_hash)
 
-    def _unname(self, hashes: Sequence[EngineHash | None]) -> None:
+    def _unname(self, hashes: Hashes) -> None:
         _pop_all(self._by_hash, hashes)
         if self._spares:
             _pop_all(self._spares, hashes)

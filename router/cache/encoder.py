@@ -10,8 +10,6 @@ DEFAULT_CAPACITY_TOKENS = 16_384
 class EncoderCache:
     """Like the engine's, it is sized in tokens and drops the least recently used item."""
 
-    __slots__ = ("_items", "capacity_tokens", "tokens")
-
     def __init__(self, capacity_tokens: int = DEFAULT_CAPACITY_TOKENS) -> None:
         self.capacity_tokens = capacity_tokens
         self.tokens = 0

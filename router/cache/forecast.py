@@ -1,60 +1,155 @@
-"""A request's part in the index, from dispatch to reply: its claim, and its prediction."""
+"""One request's predicted hit, from dispatch to reply, and what a reply that differs says."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from router.cache.backend import BackendCache
+from router.cache.backend import EVENT_TRAIL_S, MAX_IN_FLIGHT, BackendCache
 from router.cache.index import CacheIndex, Hit, readable_blocks
 from router.cache.keys import layout_key
 from router.cache.orphans import KEEP_ORPHANS_S
-from router.cache.prediction import Prediction
-from router.cache.races import EVENT_TRAIL_S, MAX_WRITERS, Writer
-from router.cache.tree import Claim
+from router.cache.tree import Claim, Holding, Path
 from router.protocol.prompt import Layout, Prompt
 from router.protocol.replies import Usage
 
+CAUSES = (
+    "estimate",  # the layout was not, or not wholly, known
+    "parallel",  # several prompts or samples, which hit each other's blocks
+    "layout",  # the renderer and the engine made different tokens
+    "history",  # the backend publishes no usable events
+    "in_flight",  # a prompt that was counted as held had not been computed yet
+    "evicted",  # blocks were removed between dispatch and reply
+    "concurrent",  # blocks were stored or adopted between dispatch and reply
+    "engine_rule",  # speculative decoding dropped a block, or a hit ended inside one
+    "phantom",  # the index had blocks that the engine lacked
+    "missing",  # the engine had blocks that the index lacked
+)
+
+
+class Prediction(NamedTuple):
+    prompt: Prompt
+    hit: Hit
+
 
 class Forecast:
-    __slots__ = (
-        "_cache",
-        "_claim",
-        "_earlier",
-        "_generation",
-        "_heard_until_s",
-        "_index",
-        "_late_layout",
-        "_later",
-        "_moment",
-        "_state",
-        "_until_s",
-        "_was_complete",
-        "_writer",
-        "hit",
-        "prediction",
-        "prompt",
-    )
-
     def __init__(
         self, index: CacheIndex, cache: BackendCache, prompt: Prompt, hit: Hit, now: float
     ) -> None:
         """`hit` must be fresh from the index. `prompt` and `hit` stay as they were at dispatch."""
         self.prompt = prompt
         self.hit = hit
-        self.prediction = Prediction(cache, prompt, hit)
+        self.prediction = Prediction(prompt, hit)
         self._index = index
         self._cache = cache
         self._generation = cache.generation
+        self._version = cache.table.version
+        self._holdings = cache.table.touch(hit.path)
         self._was_complete = cache.is_complete
         self._moment = 0 if prompt.exact else index.clock.mark()
-        self._late_layout: Layout | None = None
         self._until_s = now + KEEP_ORPHANS_S  # when its events will be in
         self._state = "sent"
-        self._writer = Writer(prompt, now)
-        self._earlier = cache.writers.current(now)
-        self._heard_until_s = cache.writers.heard_until_s
-        self._claim = self._stake(prompt, hit)
-        self._later = cache.writers.add(self._writer) if self._claim or not prompt.exact else []
+        cache.expire_in_flight(now)
+        self._earlier = tuple(cache.in_flight)
+        self._heard_until_s = cache.heard_until_s
+        self._claim = claim = Claim(cache.table, prompt, now)
+        self._claim_new_blocks(hit)
+        self._later = cache.add_in_flight(claim) if claim.runs or not prompt.exact else []
         if hit.pending_tokens:
-            self._find_races()
+            self._races_earlier()
+
+    @property
+    def _was_cleared(self) -> bool:
+        return self._generation != self._cache.generation
+
+    def note_computed(self, now: float) -> None:
+        """The engine is past the prompt."""
+        self._claim.is_computed = True
+        self._claim.done_s = min(now, self._claim.done_s)
+
+    def close(self, served: bool, now: float) -> None:
+        """`served` says that the engine computed the prompt. Only the first call counts."""
+        if self._state != "sent":
+            return
+        claim, cache = self._claim, self._cache
+        self._state = "served" if served else "failed"
+        self._until_s = now + EVENT_TRAIL_S
+        claim.is_computed |= served
+        claim.done_s = min(now, claim.done_s)
+        if self._was_cleared or claim.is_announced:
+            return
+        # Its own events may be the first to show that some were lost.
+        if cache.expects_orphans or (served and claim.runs):
+            cache.match_orphans(claim, self._until_s)
+        if served and claim.runs and cache.follows_events:
+            self._index.release_later(cache, claim, now)
+            return
+        if served:
+            self._remember()
+        cache.release(claim)
+
+    def settle(self, layout: Layout, candidates: Iterable[BackendCache]) -> int | None:
+        """Predicts again for the whole layout, by what the index held at dispatch.
+
+        Returns the longest hit among the candidates then, or None if there is nothing to settle by.
+        """
+        if not self._moment or self._was_cleared:
+            return None
+        whole = Prompt.whole(layout)
+        hits = self._index.match_at(self._moment, whole, [self._cache, *candidates])
+        if hits[0] is None:
+            return None
+        self.prediction = Prediction(whole, hits[0])
+        self._holdings = self._cache.table.touch(hits[0].path)
+        self._races_earlier()
+        return max(hit.tokens for hit in hits if hit)
+
+    def learn(self, layout: Layout, now: float) -> None:
+        """For a layout that was rendered after the dispatch, and perhaps after the reply."""
+        claim, cache = self._claim, self._cache
+        claim.prompt = Prompt.whole(layout)
+        if self._state == "failed" or self._was_cleared:
+            return
+        served = self._state == "served"
+        if served and (now >= self._until_s or not cache.follows_events):
+            cache.match_orphans(claim, self._until_s)
+            self._remember()
+            return
+        cache.release(claim)
+        claim.is_announced = False
+        # Once its events are in, they alone say where a hit can end.
+        if cache.is_announced(layout, cache.geometry.full_blocks(len(layout))):
+            cache.note_announced(claim)
+            return
+        self._claim_new_blocks(self._index.match(claim.prompt, [cache], now)[0])
+        if served and claim.runs:  # its events may still be on their way
+            cache.match_orphans(claim, self._until_s)
+            self._index.release_later(cache, claim, now)
+
+    def _claim_new_blocks(self, hit: Hit) -> None:
+        cache, prompt, geometry = self._cache, self._claim.prompt, self._cache.geometry
+        if not prompt.known_tokens or not cache.enabled:
+            return
+        if cache.expects_orphans:
+            cache.match_orphans(self._claim, self._until_s)
+        blocks = geometry.full_blocks(prompt.known_tokens)
+        if blocks * geometry.block_tokens <= hit.gpu_tokens + hit.pending_tokens:
+            return
+        held = hit.gpu_tokens // geometry.block_tokens
+        # Even the longest hit may stop short of the last block. Repeats must not pile up claims.
+        longest = readable_blocks(prompt, geometry) - cache.drops_last_block
+        if held != longest or not cache.holds(prompt.layout, blocks):
+            cache.claims.add(self._claim)
+            cache.table.claim(self._claim, layout_key(prompt.layout, geometry), blocks, held)
+
+    def _remember(self) -> None:
+        """Without events, what was served is all that there is to go by."""
+        cache, prompt = self._cache, self._claim.prompt
+        if not cache.follows_events and not self._was_cleared:
+            self._credit(prompt.layout, cache.geometry.full_blocks(prompt.known_tokens))
+
+    def _credit(self, layout: Layout, blocks: int) -> None:
+        if blocks and self._cache.enabled:
+            self._cache.vouch(layout, blocks)
+            self._cache.enforce_bounds()
 
     @property
     def looks_exact(self) -> bool:
@@ -63,148 +158,115 @@ class Forecast:
 
     def stayed_exact(self) -> bool:
         """Whether nothing since could have changed the hit. The reply has no say in that."""
-        return (
-            self.looks_exact
-            and self._cache.is_complete
-            and not self.prediction.is_undercut
-            and not (self._writer.is_raced or self._find_races() or self._may_be_overtaken())
-        )
-
-    def _may_be_overtaken(self) -> bool:
-        """Whether a request that was sent after it may have got in first, and added to its hit."""
-        prompt, geometry = self.prediction.prompt, self._cache.geometry
-        blocks = self.prediction.hit.tokens // geometry.block_tokens + 1
-        if not self._later or blocks > readable_blocks(prompt, geometry):
+        if not self.looks_exact or not self._cache.is_complete or self._was_cleared:
             return False
-        key = layout_key(prompt.layout, geometry)
-        return len(self._later) == MAX_WRITERS or any(
-            other.may_store(key, blocks, geometry) for other in self._later
-        )
+        blocks = self.prediction.hit.tokens // self._cache.geometry.block_tokens
+        if any(one.run.depth + one.removed_from < blocks for one in self._shrunk(self._holdings)):
+            return False
+        return not (self._claim.is_raced or self._races_earlier() or self._races_later())
 
-    def _find_races(self) -> bool:
+    def _races_earlier(self) -> bool:
         """Whether a request that was sent before it, and not announced, may change its hit."""
-        prompt, hit, geometry = self.prediction.prompt, self.prediction.hit, self._cache.geometry
-        writer, readable = self._writer, readable_blocks(prompt, geometry)
-        found = len(self._earlier) == MAX_WRITERS  # so there may have been more
+        claim, hit = self._claim, self.prediction.hit
+        found = len(self._earlier) == MAX_IN_FLIGHT  # so there may have been more
         for other in self._earlier:
-            went_first = other.is_computed and other.done_s <= writer.sent_s
+            went_first = other.is_computed and other.done_s <= claim.sent_s
             sure_tokens = hit.tokens if went_first else hit.tokens - hit.pending_tokens
-            blocks = sure_tokens // geometry.block_tokens + 1
-            if blocks > readable or other.done_s <= self._heard_until_s:
-                continue
-            if other.may_store(layout_key(prompt.layout, geometry), blocks, geometry):
+            if other.done_s > self._heard_until_s and self._may_extend([other], sure_tokens):
                 found = True
                 if other.prompt.exact:  # else its layout may yet come, and show otherwise
-                    writer.is_raced = True
-                    other.is_raced |= other.done_s > writer.sent_s
+                    claim.is_raced = True
+                    other.is_raced |= other.done_s > claim.sent_s
         return found
 
+    def _races_later(self) -> bool:
+        """Whether a request that was sent after it may have got in first, and added to its hit."""
+        return bool(self._later) and self._may_extend(self._later, self.prediction.hit.tokens)
+
+    def _may_extend(self, others: list[Claim], tokens: int) -> bool:
+        """Whether any of the others may store this prompt's next block after `tokens`."""
+        prompt, geometry = self.prediction.prompt, self._cache.geometry
+        blocks = tokens // geometry.block_tokens + 1
+        if blocks > readable_blocks(prompt, geometry):
+            return False
+        key = layout_key(prompt.layout, geometry)
+        is_cut_short = len(others) == MAX_IN_FLIGHT
+        return is_cut_short or any(other.may_store(key, blocks, geometry) for other in others)
+
     def check(self, usage: Usage, parallel: bool, may_be_stale: bool = False) -> str | None:
-        """See `Prediction.check`."""
-        cause = self.prediction.check(usage, parallel, may_be_stale)
-        if cause == "history" and self._state == "served":
-            self._remember()  # whatever the engine lacked then, it has computed since
-        return cause
+        """Returns the likely cause of a mismatch, and mends the index if that was at fault.
 
-    def settle(self, layout: Layout, candidates: Iterable[BackendCache]) -> int | None:
-        """Predicts again for the whole layout, by what the index held at dispatch.
-
-        Returns the longest hit among the candidates then, or None if there is nothing to settle by.
+        A layout that `may_be_stale` is doubted before the index is.
         """
-        if not self._moment or self._generation != self._cache.generation:
+        actual, (prompt, hit) = usage.cached_tokens, self.prediction
+        if actual is None or actual == hit.tokens:
             return None
-        whole = Prompt.whole(layout)
-        hits = self._index.match_at(self._moment, whole, [self._cache, *candidates])
-        if hits[0] is None:
-            return None
-        self.prediction.restate(whole, hits[0])
-        self._find_races()
-        return max(hit.tokens for hit in hits if hit)
+        if parallel or prompt.layout.sibling_tokens:
+            return "parallel"
+        if not prompt.exact:
+            return "estimate"
+        if usage.prompt_tokens != prompt.total_tokens:
+            return "layout"
+        if self._was_cleared:
+            return "evicted"
+        if self._follows_engine_rule(actual):
+            return "engine_rule"
+        cause = (self._too_high if actual < hit.tokens else self._too_low)(actual, may_be_stale)
+        if self._cache.follows_events or cause == "layout":
+            return cause
+        if self._state == "served":
+            self._remember()  # whatever the engine lacked then, it has computed since
+        return "history"
 
-    def note_computed(self, now: float) -> None:
-        """The engine is past the prompt."""
-        self._writer.is_computed = True
-        self._writer.done_s = min(now, self._writer.done_s)
-
-    def _stake(self, prompt: Prompt, hit: Hit) -> Claim | None:
-        cache = self._cache
-        if not prompt.known_tokens or not cache.enabled:
-            return None
-        if cache.expects_orphans:
-            self._offer()
+    def _follows_engine_rule(self, actual: int) -> bool:
+        cache, (prompt, hit) = self._cache, self.prediction
         block_tokens = cache.geometry.block_tokens
-        blocks = cache.geometry.full_blocks(prompt.known_tokens)
-        if blocks * block_tokens <= hit.gpu_tokens + hit.pending_tokens:
-            return None
-        held = hit.gpu_tokens // block_tokens
-        # Even the longest hit may stop short of the last block. Repeats must not pile up claims.
-        longest = readable_blocks(prompt, cache.geometry) - cache.drops_last_block
-        if held == longest and cache.holds(prompt.layout, blocks):
-            return None
-        return cache.claim(self._writer, blocks, held)
+        if actual % block_tokens:
+            return actual - actual % block_tokens == hit.tokens
+        if cache.offloaded and actual == prompt.total_tokens == hit.tokens + block_tokens:
+            cache.cpu.loads_last_block = True  # self-describing events do not give it away
+            return True
+        # Some draft models make an engine without lookahead drop a block, and no event says so.
+        surprise = block_tokens if cache.drops_last_block else -block_tokens
+        if not cache.speculates or cache.geometry.lookahead_tokens or hit.pending_tokens:
+            return False
+        if actual - hit.tokens != surprise or self._shrunk(self._holdings):
+            return False
+        cache.drops_last_block = not cache.drops_last_block
+        return True
 
-    def learn(self, layout: Layout, now: float) -> None:
-        """For a layout that was rendered after the dispatch, and perhaps after the reply."""
-        cache, whole = self._cache, Prompt.whole(layout)
-        self._writer.prompt = whole
-        if self._state == "failed" or self._generation != self._cache.generation:
-            return
-        self._late_layout = layout
-        served = self._state == "served"
-        if served and (now >= self._until_s or not self._cache.follows_events):
-            self._offer()
-            self._remember()
-            return
-        self._drop_claim()
-        # Once its events are in, they alone say where a hit can end.
-        if cache.is_announced(layout, cache.geometry.full_blocks(len(layout))):
-            cache.writers.note_announced(self._writer)
-            return
-        self._claim = self._stake(whole, self._index.match(whole, [cache], now)[0])
-        if served and self._claim:  # its events may still be on their way
-            self._offer()
-            self._index.release_later(self._cache, self._claim, now)
-
-    def close(self, served: bool, now: float) -> None:
-        """`served` says that the engine computed the prompt. Only the first call counts."""
-        if self._state != "sent":
-            return
-        self._state = "served" if served else "failed"
-        self._until_s = now + EVENT_TRAIL_S
-        self._writer.is_computed |= served
-        self._writer.done_s = min(now, self._writer.done_s)
-        claim, cache = self._claim, self._cache
-        if self._generation != cache.generation or (claim and claim.announced):
-            return
-        # Its own events may be the first to show that some were lost.
-        if cache.expects_orphans or (claim and served):
-            self._offer()
-        if served and claim and cache.follows_events:
-            self._index.release_later(cache, claim, now)
-            return
-        if served:
-            self._remember()
-        self._drop_claim()
-
-    def _offer(self) -> None:
-        cache, prompt = self._cache, self.prompt
-        is_whole = 0 < prompt.known_tokens == len(prompt.layout)
-        if cache.has_events and (self._late_layout or is_whole):
-            cache.note_sent(self._late_layout or prompt.layout, self._writer.sent_s, self._until_s)
-
-    def _remember(self) -> None:
-        """Without events, what was served is all that there is to go by."""
-        cache, late = self._cache, self._late_layout
-        if cache.follows_events or not cache.enabled or self._generation != cache.generation:
-            return
-        layout, tokens = (
-            (late, len(late)) if late else (self.prompt.layout, self.prompt.known_tokens)
+    def _too_high(self, actual: int, may_be_stale: bool) -> str:
+        cache, hit = self._cache, self.prediction.hit
+        if actual >= hit.tokens - hit.pending_tokens:
+            return "in_flight"
+        if cache.follows_events and self._shrunk(self._holdings):
+            return "evicted"
+        if may_be_stale:
+            return "layout"
+        first, gpu_stop, stop = (
+            tokens // cache.geometry.block_tokens for tokens in (actual, hit.gpu_tokens, hit.tokens)
         )
-        if blocks := cache.geometry.full_blocks(tokens):
-            cache.vouch(layout, blocks)
-            cache.enforce_bounds()
+        cache.revoke(self._path(), first, gpu_stop, stop, self._version)
+        return "phantom"
 
-    def _drop_claim(self) -> None:
-        if self._claim is not None:
-            self._cache.release(self._claim)
-            self._claim = None
+    def _too_low(self, actual: int, may_be_stale: bool) -> str:
+        cache, layout = self._cache, self.prediction.prompt.layout
+        blocks = actual // cache.geometry.block_tokens
+        if not layout.reads_cache or blocks > cache.geometry.full_blocks(len(layout)):
+            return "layout"
+        if cache.holds(layout, blocks):
+            return "concurrent"
+        if self._shrunk(cache.table.holdings_along(self._path())):
+            return "evicted"
+        if may_be_stale:
+            return "layout"
+        self._credit(layout, blocks)
+        return "missing"
+
+    def _path(self) -> Path:
+        layout = self.prediction.prompt.layout
+        return self._cache.path_of(layout, self._cache.geometry.full_blocks(len(layout)))
+
+    def _shrunk(self, holdings: list[Holding]) -> list[Holding]:
+        """Those that have lost blocks since the dispatch."""
+        return [holding for holding in holdings if holding.removed_at > self._version]

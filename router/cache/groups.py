@@ -7,24 +7,22 @@ though: the full-attention group says which hashes a prompt has, and these sets 
 
 import math
 from collections import OrderedDict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from operator import or_
 
-from router.cache.changes import Changes, Clock
-from router.cache.events import BlockStored, EngineHash
+from router.cache.events import EngineHash, Hashes
+from router.cache.tree import ChangeLog, Clock
 
 FULL_KINDS = frozenset({"full_attention", "mla_attention", "sink_full_attention"})
 _WINDOW_KINDS = frozenset({"sliding_window", "sliding_window_mla"})
-
-Hashes = Sequence[EngineHash | None]
 
 
 class HashCounts(OrderedDict[EngineHash | None, int]):
     """Copies of each hash, oldest first."""
 
     def __init__(self, clock: Clock) -> None:
-        self._was_held = Changes[bool](clock)
+        self._was_held = ChangeLog[bool](clock)
 
     def at(self, moment: int, hashes: Hashes) -> "HashCounts":
         """Those of `hashes` that it had then. Raises ForgottenError."""
@@ -59,11 +57,6 @@ class SideGroup:
     offloaded: HashCounts
     block_tokens: int = 0
 
-    @classmethod
-    def of(cls, event: BlockStored, clock: Clock) -> "SideGroup":
-        kind, window_tokens = event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window
-        return cls(kind, window_tokens, HashCounts(clock), HashCounts(clock))
-
     def at(self, moment: int, hashes: Hashes) -> "SideGroup":
         on_gpu, offloaded = self.on_gpu.at(moment, hashes), self.offloaded.at(moment, hashes)
         return replace(self, on_gpu=on_gpu, offloaded=offloaded)
@@ -88,9 +81,6 @@ class SideGroup:
         if self.kind in _WINDOW_KINDS and self.window_tokens:
             return max(1, -(-(self.window_tokens - 1) // block_tokens))
         return 1  # Mamba needs the one state at the hit
-
-    def holds_all(self, hashes: Hashes) -> bool:
-        return all(map(self.on_gpu.__contains__, hashes))
 
     def presence(self, hashes: Hashes, lead_block_tokens: int, any_tier: bool) -> bytes:
         """A 1 for each of this group's blocks that is there."""
@@ -122,7 +112,7 @@ def agreed_hit(
     alignment = math.lcm(*(group.stride(lead_block_tokens) for group in groups))
     blocks = len(hashes) - len(hashes) % alignment
     hashes = hashes[:blocks]
-    if all(group.holds_all(group.needed(hashes, lead_block_tokens)) for group in groups):
+    if all(one in g.on_gpu for g in groups for one in g.needed(hashes, lead_block_tokens)):
         return blocks
     held = [(group, group.presence(hashes, lead_block_tokens, any_tier)) for group in groups]
     while True:
@@ -134,12 +124,17 @@ def agreed_hit(
 
 @dataclass(slots=True)
 class Tier:
+    """The full-attention blocks that were offloaded to one medium."""
+
     hashes: HashCounts
     # A tier may store chunks of several blocks, and name each by its last. No event gives the
     # size, but every chunk ends at a multiple of it.
     chunk_blocks: int = 0
     # OffloadingConnector reports even a whole prompt as a hit. Its events have no block size.
     loads_last_block: bool = False
+
+    def at(self, moment: int, hashes: Hashes) -> "Tier":
+        return replace(self, hashes=self.hashes.at(moment, hashes))
 
     def reach(
         self, hashes: Hashes, blocks: int, readable: int, faster: Container[EngineHash | None]
@@ -154,41 +149,15 @@ class Tier:
         return blocks
 
 
-class Tiers:
-    """The full-attention blocks that were offloaded. As a collection, their hashes."""
-
-    def __init__(self, clock: Clock) -> None:
-        self.cpu = Tier(HashCounts(clock))
-        self.storage = Tier(HashCounts(clock))
-
-    def at(self, moment: int, hashes: Hashes) -> "Tiers":
-        former = Tiers(Clock())
-        former.cpu, former.storage = (
-            replace(tier, hashes=tier.hashes.at(moment, hashes))
-            for tier in (self.cpu, self.storage)
-        )
-        return former
-
-    def of(self, medium: str) -> Tier:
-        return self.cpu if medium.upper().startswith("CPU") else self.storage
-
-    def extend(self, hashes: Hashes, blocks: int, readable: int) -> tuple[int, int]:
-        """How far the tiers continue a hit of `blocks`, and how many blocks come from storage."""
-        from_storage = 0
-        while True:
-            blocks = self.cpu.reach(hashes, blocks, readable, ())
-            reach = self.storage.reach(hashes, blocks, readable, self.cpu.hashes)
-            if reach == blocks:
-                return blocks, from_storage
-            from_storage += reach - blocks
-            blocks = reach
-
-    def __contains__(self, block_hash: object) -> bool:
-        return block_hash in self.cpu.hashes or block_hash in self.storage.hashes
-
-    def __iter__(self) -> Iterator[EngineHash | None]:
-        yield from self.cpu.hashes
-        yield from self.storage.hashes
-
-    def __len__(self) -> int:
-        return len(self.cpu.hashes) + len(self.storage.hashes)
+def tier_hit(
+    cpu: Tier, storage: Tier, hashes: Hashes, blocks: int, readable: int
+) -> tuple[int, int]:
+    """How far the tiers continue a hit of `blocks`, and how many blocks come from storage."""
+    from_storage = 0
+    while True:
+        blocks = cpu.reach(hashes, blocks, readable, ())
+        reach = storage.reach(hashes, blocks, readable, cpu.hashes)
+        if reach == blocks:
+            return blocks, from_storage
+        from_storage += reach - blocks
+        blocks = reach

@@ -6,12 +6,10 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from router.cache.backend import BackendCache
-from router.cache.changes import Clock, ForgottenError
-from router.cache.groups import agreed_hit
+from router.cache.backend import EVENT_TRAIL_S, BackendCache
+from router.cache.groups import agreed_hit, tier_hit
 from router.cache.keys import Geometry, layout_key
-from router.cache.races import EVENT_TRAIL_S
-from router.cache.tree import Claim, Path, PrefixTree, TreeMatch
+from router.cache.tree import Claim, Clock, ForgottenError, Path, PrefixTree, TreeMatch
 from router.protocol.prompt import Prompt
 
 
@@ -74,8 +72,7 @@ class CacheIndex:
         for cache in caches:
             tree, geometry = cache.table.tree, cache.geometry
             if tree not in paths:
-                key = layout_key(prompt.layout, geometry)
-                paths[tree] = tree.walk(key, readable_blocks(prompt, geometry))
+                paths[tree] = cache.path_of(prompt.layout, readable_blocks(prompt, geometry))
             try:
                 hit = _full_hit(cache, prompt, cache.table.match_at(paths[tree], moment), moment)
                 hits.append(hit if prompt.layout.reads_cache else MISS)
@@ -105,22 +102,23 @@ def _full_hit(cache: BackendCache, prompt: Prompt, found: TreeMatch, moment: int
     on_gpu = stored = found.held.get(table, 0)
     claimed = found.claimed.get(table, 0)
     from_storage = 0
-    groups = list(cache.side_groups.values()) if cache.follows_events else []
-    if groups or cache.tiers:
+    groups, has_tiers = cache.active_groups, bool(cache.offloaded)
+    if groups or has_tiers:
         path, readable = found.path, readable_blocks(prompt, cache.geometry)
         if not groups and (whole := cache.geometry.full_blocks(prompt.known_tokens)) > readable:
-            path = table.tree.walk(layout_key(prompt.layout, cache.geometry), whole)
-        hashes, tiers = table.hashes_along(path), cache.tiers
+            path = cache.path_of(prompt.layout, whole)
+        hashes, cpu, storage = table.hashes_along(path), cache.cpu, cache.storage
         if moment:
             groups = [group.at(moment, hashes) for group in groups]
-            tiers = tiers.at(moment, hashes) if tiers else tiers
+        if moment and has_tiers:
+            cpu, storage = cpu.at(moment, hashes), storage.at(moment, hashes)
         if groups:
             on_gpu = agreed_hit(groups, hashes[:stored], block_tokens, any_tier=False)
             # These groups keep only what resuming at a prompt's end takes.
             claimed = found.claimed_whole.get(table, 0)
-        if tiers:
-            stored, from_storage = tiers.extend(hashes, stored, readable)
-        if groups and (tiers or any(group.offloaded for group in groups)):
+        if has_tiers:
+            stored, from_storage = tier_hit(cpu, storage, hashes, stored, readable)
+        if groups and (has_tiers or any(group.offloaded for group in groups)):
             stored = agreed_hit(groups, hashes[:stored], block_tokens, any_tier=True)
         elif groups:
             stored = on_gpu

@@ -10,6 +10,7 @@ says the same: block i then holds tokens [iB + L, (i + 1)B + L), and the first L
 """
 
 import re
+import struct
 from typing import Any, NamedTuple
 
 import xxhash
@@ -48,13 +49,16 @@ def layout_key(layout: Layout, geometry: Geometry) -> bytes:
 
 
 def event_key(event: BlockStored, geometry: Geometry) -> bytes:
-    """Raises ValueError or struct.error if the event's parts do not line up."""
-    tokens = pack_tokens(event.token_ids)
-    if event.lookahead_token_ids:
-        tokens += pack_tokens(event.lookahead_token_ids[-1])
+    """Empty if the event's parts do not line up."""
+    try:
+        tokens = pack_tokens(event.token_ids)
+        if event.lookahead_token_ids:
+            tokens += pack_tokens(event.lookahead_token_ids[-1])
+    except struct.error:
+        return b""
     block_tokens, lookahead = geometry
     if len(tokens) != (len(event.block_hashes) * block_tokens + lookahead) * TOKEN_BYTES:
-        raise ValueError("the tokens do not fill the blocks")
+        return b""
     starts_prompt = event.parent_block_hash is None
     extras: Extras = {}
     # Before events carried the name, an id was all that kept an adapter's blocks apart.

@@ -9,7 +9,7 @@ arrive while the request runs, and reach the prompt's end. Older stores follow b
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -44,36 +44,32 @@ class Orphan:
 class Link(NamedTuple):
     """The hash that the last of a prompt's leading `blocks` must have."""
 
+    layout: Layout
     blocks: int
     parent: EngineHash
-    weak: bool = False  # only the few tokens after the prompt's last full block say so
 
 
-class Orphanage:
+class Orphans(OrderedDict[Orphan, None]):
+    """Oldest first."""
+
     def __init__(self, geometry: Geometry) -> None:
         self._geometry = geometry
         self._width = geometry.block_tokens * TOKEN_BYTES
         self._bytes = 0
-        self._by_age: OrderedDict[Orphan, None] = OrderedDict()
         self._by_parent: dict[EngineHash, dict[Orphan, None]] = {}
         self._by_hash: dict[EngineHash, list[Orphan]] = {}  # one for each copy
 
-    def __len__(self) -> int:
-        return len(self._by_age)
-
     def add(self, orphan: Orphan) -> None:
-        self._by_age[orphan] = None
+        self[orphan] = None
         self._by_parent.setdefault(orphan.parent, {})[orphan] = None
         for block_hash in orphan.hashes:
             self._by_hash.setdefault(block_hash, []).append(orphan)
         self._bytes += orphan.size_bytes
         while self._bytes > MAX_ORPHAN_BYTES:
-            self._discard(next(iter(self._by_age)))
+            self._discard(next(iter(self)))
 
     def expire(self, now: float) -> None:
-        while (
-            self._by_age and (oldest := next(iter(self._by_age))).arrived_s < now - KEEP_ORPHANS_S
-        ):
+        while self and (oldest := next(iter(self))).arrived_s < now - KEEP_ORPHANS_S:
             self._discard(oldest)
 
     def note_removal(self, block_hash: EngineHash) -> bool:
@@ -96,15 +92,33 @@ class Orphanage:
 
     def stored_between(self, start_s: float, end_s: float) -> list[Orphan]:
         """The first few, oldest first."""
-        recent = takewhile(lambda orphan: orphan.arrived_s >= start_s, reversed(self._by_age))
+        recent = takewhile(lambda orphan: orphan.arrived_s >= start_s, reversed(self))
         first = list(recent)[: -_MAX_CANDIDATES - 1 : -1]
         return [orphan for orphan in first if orphan.arrived_s <= end_s]
+
+    def best_link(
+        self, pairs: list[tuple[Layout, Orphan]], is_announced: Callable[[Layout, int], bool]
+    ) -> Link | None:
+        """Engines serve in order, so the first that fits wins. A weak link must have no rival."""
+        weak: set[Link] = set()
+        for layout, orphan in pairs:
+            if not (link := self.link_at_end(orphan, layout)):
+                continue
+            # Then only the few tokens after the prompt's last full block speak for it.
+            is_weak = link.blocks == self._geometry.full_blocks(len(layout))
+            # A hash that an event gave is final. An adopted one yields to later evidence.
+            if (is_weak and len(weak) > 1) or is_announced(layout, link.blocks):
+                continue
+            if not is_weak:
+                return link
+            weak.add(link)
+        return weak.pop() if len(weak) == 1 else None
 
     def link_at_end(self, orphan: Orphan, layout: Layout) -> Link | None:
         """Takes `orphan` for the store that finished the prompt, or for the first one after it."""
         key, width = layout_key(layout, self._geometry), self._width
         blocks, own = len(key) // width, len(orphan.hashes)
-        if not blocks or orphan not in self._by_age or orphan.adapter != layout.adapter:
+        if not blocks or orphan not in self or orphan.adapter != layout.adapter:
             return None
         last_block = key[(blocks - 1) * width : blocks * width]
         found = orphan.key.rfind(last_block, max(0, own - _MAX_OUTPUT_BLOCKS) * width)
@@ -117,8 +131,7 @@ class Orphanage:
         start = max(0, position) * width
         if not orphan.key.startswith(memoryview(key)[start : start + len(orphan.key)]):
             return None
-        link = self._climb(orphan, layout, position)
-        return link and link._replace(weak=link.blocks == blocks)
+        return self._climb(orphan, layout, position)
 
     def _climb(self, orphan: Orphan, layout: Layout, position: int) -> Link | None:
         """Goes up to the first unknown parent. The orphans on the way must fit the prompt too."""
@@ -126,7 +139,7 @@ class Orphanage:
         while position > 0 and self._suits(orphan, layout, position):
             copies = self._by_hash.get(orphan.parent)
             if not copies:
-                return Link(position, orphan.parent)
+                return Link(layout, position, orphan.parent)
             blocks = copies[0].hashes.index(orphan.parent) + 1
             orphan, position = copies[0], position - blocks
             if not key.startswith(orphan.key[: blocks * width], max(0, position) * width):
@@ -144,9 +157,9 @@ class Orphanage:
         return any((item.identifier, item.offset) == (identifier, offset) for item in layout.media)
 
     def _discard(self, orphan: Orphan) -> None:
-        if orphan not in self._by_age:
+        if orphan not in self:
             return
-        del self._by_age[orphan]
+        del self[orphan]
         self._bytes -= orphan.size_bytes
         del self._by_parent[orphan.parent][orphan]
         if not self._by_parent[orphan.parent]:

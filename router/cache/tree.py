@@ -5,20 +5,26 @@ a prompt that diverges in the middle of one branches off at that position. A blo
 its place for life, and whatever points at it stays right.
 """
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 from router.cache.events import EngineHash
-from router.cache.keys import Geometry
-from router.protocol.prompt import TOKEN_BYTES
+from router.cache.keys import Geometry, layout_key
+from router.protocol.prompt import TOKEN_BYTES, Prompt
 
 # Bounds the search for a hash within a run, and the cost of resizing one.
 MAX_RUN_BLOCKS = 256
 _FEW_FORKS = 4
 _FEW_OWNERS = 4
+# Of one log. A busy engine changes its blocks about a thousand times a second.
+MAX_CHANGES = 8192
 
-# The states of a block. A vouched one is known to be there, but no event has announced it.
-ABSENT, ANNOUNCED, VOUCHED = 0, 1, 2
+# The states of a block. An inferred one is known to be there, but no event has announced it.
+ABSENT, ANNOUNCED, INFERRED = 0, 1, 2
+
+V = TypeVar("V")
 
 
 @dataclass(slots=True, eq=False)
@@ -44,9 +50,25 @@ class Claim:
     """A dispatched prompt, which counts as held until its events arrive."""
 
     owner: Hashable
-    prompt_end: int  # in blocks; 0 if it is only the known part of a prompt
-    runs: list["Run"]
-    announced: bool = False
+    prompt: Prompt
+    sent_s: float
+    done_s: float = math.inf  # with its prompt, or for good
+    prompt_end: int = 0  # in blocks; 0 if it is only the known part of a prompt
+    runs: list["Run"] = field(default_factory=list)  # where it counts as held
+    is_computed: bool = False
+    is_announced: bool = False
+    is_raced: bool = False  # its hit hangs on the order in which the engine takes requests
+
+    def may_store(self, key: bytes, blocks: int, geometry: Geometry) -> bool:
+        """Whether its prompt has, or may have, the leading `blocks` of `key`."""
+        prompt = self.prompt
+        # Where an estimate leaves its borrowed layout is interpolated, and may be too far on.
+        sure_tokens = prompt.known_tokens if prompt.exact else prompt.known_tokens // 2
+        known = min(blocks, geometry.full_blocks(sure_tokens))
+        if known < blocks and prompt.exact:
+            return False
+        start = memoryview(key)[: known * geometry.block_tokens * TOKEN_BYTES]
+        return not known or layout_key(prompt.layout, geometry).startswith(start)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -60,10 +82,6 @@ class Run:
     # Of a popular run, the owners that a match found to hold its first `intact_blocks`.
     intact: set[Hashable] | None = None
     intact_blocks: int = 0
-
-    def note_loss(self, owner: Hashable) -> None:
-        if self.intact:
-            self.intact.discard(owner)
 
 
 # The blocks [begin, end) of a run.
@@ -87,7 +105,6 @@ class TreeMatch:
 
 class PrefixTree:
     def __init__(self, geometry: Geometry) -> None:
-        self.geometry = geometry
         self.width = geometry.block_tokens * TOKEN_BYTES
         self.root = Run(None, 0, bytearray())
 
@@ -202,3 +219,47 @@ class PrefixTree:
                 return
             del parent.branches[position]
             run = parent
+
+
+@dataclass(slots=True)
+class Clock:
+    moment: int = 0
+
+    def mark(self) -> int:
+        """Every change from now on comes after the moment that this returns."""
+        self.moment += 1
+        return self.moment
+
+
+class ForgottenError(Exception):
+    """The moment is too far back."""
+
+
+class ChangeLog(Generic[V]):
+    """Former values, so that the index can tell what it held when a recent request was sent."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        # The older generation is dropped when the newer is full.
+        self._older: dict[Hashable, list[tuple[int, V]]] = {}
+        self._newer: dict[Hashable, list[tuple[int, V]]] = {}
+        self._count = self._turned = self._forgotten = 0
+
+    def note(self, key: Hashable, former: V) -> None:
+        if not (moment := self.clock.moment):
+            return
+        self._newer.setdefault(key, []).append((moment, former))
+        self._count += 1
+        if 2 * self._count >= MAX_CHANGES:
+            self._older, self._newer, self._count = self._newer, {}, 0
+            self._forgotten, self._turned = self._turned, moment
+
+    def value_at(self, moment: int, key: Hashable, present: V) -> V:
+        """Raises ForgottenError."""
+        if moment <= self._forgotten:
+            raise ForgottenError
+        for generation in (self._older, self._newer):
+            for changed_at, former in generation.get(key, ()):
+                if changed_at >= moment:
+                    return former
+        return present

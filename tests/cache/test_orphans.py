@@ -2,8 +2,8 @@
 
 import pytest
 
-from router.cache import adoption
-from router.cache.orphans import Orphanage
+from router.cache.backend import MAX_ADOPTION_TRIES
+from router.cache.orphans import Orphans
 from router.protocol.prompt import Prompt
 from tests.cache.model import BLOCK, Rig, layout_of, removed, side_stored, span
 
@@ -200,9 +200,9 @@ def test_a_flood_of_orphans_costs_a_bounded_number_of_tries(monkeypatch):
     first = rig.send(Prompt.unknown(9))
     for number in range(100):
         rig.send(layout_of([7] * 4000, salt=str(number)))
-    monkeypatch.setattr(Orphanage, "link_at_end", lambda *_: tries.append(1))
+    monkeypatch.setattr(Orphans, "link_at_end", lambda *_: tries.append(1))
     rig.publish(*(["BlockStored", [n], -n, [7] * BLOCK, BLOCK] for n in range(1, 3000)))
-    assert 0 < len(tries) <= adoption.MAX_TRIES
+    assert 0 < len(tries) <= MAX_ADOPTION_TRIES
     tries.clear()
     first.learn(question(2), rig.now)
-    assert 0 < len(tries) <= adoption.MAX_TRIES
+    assert 0 < len(tries) <= MAX_ADOPTION_TRIES

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from router.cache.changes import MAX_CHANGES
-from router.cache.races import MAX_WRITERS
+from router.cache.backend import MAX_IN_FLIGHT
+from router.cache.tree import MAX_CHANGES
 from router.protocol.prompt import Prompt
 from router.protocol.replies import Usage
 from tests.cache.model import (
@@ -183,7 +183,7 @@ def test_nothing_overtakes_a_computed_prompt(rig):
 @pytest.mark.parametrize("are_announced", [False, True])
 def test_more_later_requests_than_are_tracked_are_a_doubt(rig, are_announced):
     forecast = rig.send(P)
-    for number in range(MAX_WRITERS):
+    for number in range(MAX_IN_FLIGHT):
         layout = layout_of(span(10 + number, 2, extra=1))
         rig.send(layout)
         if are_announced:

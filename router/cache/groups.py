@@ -82,6 +82,9 @@ class SideGroup:
             return max(1, -(-(self.window_tokens - 1) // block_tokens))
         return 1  # Mamba needs the one state at the hit
 
+    def can_resume(self, hashes: Hashes, lead_block_tokens: int) -> bool:
+        return all(map(self.on_gpu.__contains__, self.needed(hashes, lead_block_tokens)))
+
     def presence(self, hashes: Hashes, lead_block_tokens: int, any_tier: bool) -> bytes:
         """A 1 for each of this group's blocks that is there."""
         stride = self.stride(lead_block_tokens)
@@ -112,7 +115,7 @@ def agreed_hit(
     alignment = math.lcm(*(group.stride(lead_block_tokens) for group in groups))
     blocks = len(hashes) - len(hashes) % alignment
     hashes = hashes[:blocks]
-    if all(one in g.on_gpu for g in groups for one in g.needed(hashes, lead_block_tokens)):
+    if all(group.can_resume(hashes, lead_block_tokens) for group in groups):
         return blocks
     held = [(group, group.presence(hashes, lead_block_tokens, any_tier)) for group in groups]
     while True:

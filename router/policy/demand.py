@@ -17,3 +17,11 @@ class Demand:
     max_output_tokens: int | None = None
     generates: bool = True  # false for embeddings, tokenize and the like, which are never held
     is_prefilled: bool = False  # the target computes nothing of the prompt, but holds all of it
+
+    def prompt_for(self, group: Hashable) -> Prompt:
+        """A target may have changed its group since the request was laid out."""
+        if len(self.prompts) == 1:
+            return next(iter(self.prompts.values()))
+        if group in self.prompts:
+            return self.prompts[group]
+        return Prompt.unknown(max((one.total_tokens for one in self.prompts.values()), default=0))

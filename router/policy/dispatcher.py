@@ -4,34 +4,29 @@ A request whose cheapest target is busy is held instead, and priced again when s
 """
 
 import math
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 
 from router.cache.forecast import Forecast
 from router.cache.index import CacheIndex, Hit
 from router.policy.booking import Booking
-from router.policy.costs import MAX_CROWD, Pricer
+from router.policy.costs import Cost, price
 from router.policy.demand import Demand
-from router.policy.habits import SMOOTHING, Habits
+from router.policy.estimates import OVERHEAD_S, Estimates, prefill_work
 from router.policy.queue import DEFAULT_MAX_HELD, Held, HeldQueue
-from router.policy.quote import Choice, Quote, Terms
-from router.policy.speeds import OVERHEAD_S, prefill_work
-from router.policy.target import REPORT_LIFE_S, EngineReport, Target
+from router.policy.replication import CopyCredits
+from router.policy.target import EngineReport, Target
 from router.protocol.prompt import Prompt
 
 POLICIES = ("cache-aware", "round-robin", "least-loaded")
-# No request is held for longer, whatever its priority.
-MAX_HOLD_S = 30.0
-# Where others queue in the engine, a held request is losing its place to theirs.
-MAX_SHARED_HOLD_S = 5.0
+MAX_HOLD_S = 30.0  # so that no priority starves
+MAX_SHARED_HOLD_S = 5.0  # where others queue in the engine, a held request is losing its place
 # Bounds on the work of `release`, while targets are free that held requests do not want.
 RESCAN_S, MAX_PASSED_OVER = 0.05, 16
-MAX_RETRY_AFTER_S = 60
-# Intake is remembered for about this many requests of each target.
-INTAKE_REQUESTS = 8
+MAX_RETRY_AFTER_S = 60  # OpenAI's clients ignore a longer one
+TIE_S = 1e-9  # closer costs differ by rounding, and their targets take turns
 
-_cache, _intake = attrgetter("cache"), attrgetter("intake")
+Released = tuple[Demand, Booking | None]
 
 
 class QueueFullError(Exception):
@@ -45,7 +40,7 @@ class Offer:
     target: Target
     prompt: Prompt
     hit: Hit
-    terms: Terms  # in seconds; the cost is their sum
+    terms: dict[str, float]  # in seconds; the cost is their sum
 
 
 class Dispatcher:
@@ -54,66 +49,59 @@ class Dispatcher:
     ) -> None:
         if policy not in POLICIES:
             raise ValueError(f"unknown policy {policy!r}: use one of {', '.join(POLICIES)}")
-        self.held = 0
         self.wake_at: float | None = None  # when `release` is next due, if nothing else happens
-        self.habits = Habits()
+        self.estimates = Estimates()
         self._index = index
         self._policy = policy
         self._by_cost = policy == POLICIES[0]
-        self._pricer = Pricer(self.habits)
+        self._credits = CopyCredits()
         self._queue = HeldQueue(max_held)
-        self._turn = 0
         self._declined: set[Target] = set()  # free at the last scan, but not wanted
         self._rescan_at = -math.inf
 
+    @property
+    def held(self) -> int:
+        return len(self._queue)
+
     def explain(self, demand: Demand, now: float) -> tuple[Target, list[Offer]]:
         """The choice and every candidate's terms. Books nothing."""
-        terms: dict[Target, Terms] = {}
-        chosen = self._choose(demand, demand.candidates, now, terms=terms).quote.target
-        offers = []
-        for target in demand.candidates:
-            prompt = _prompt_for(demand, target.group)
-            (hit,) = self._index.match(prompt, [target.cache], now)
-            offers.append(Offer(target, prompt, hit, terms[target]))
-        return chosen, offers
+        costs = self._price(demand, demand.candidates, now)
+        offers = [Offer(one.target, one.prompt, one.hit, self._terms(one)) for one in costs]
+        offers.sort(key=lambda offer: demand.candidates.index(offer.target))
+        return self._choose(costs).target, offers
 
     def submit(self, demand: Demand, now: float) -> Booking | None:
         """None if the request is held: it then comes out of `release`. Raises QueueFullError."""
-        choice = self._choose(demand, demand.candidates, now)
-        target = choice.quote.target
-        may_hold = now < target.waiting_seen_at + REPORT_LIFE_S and demand.generates
-        if not (may_hold and self._by_cost and self._is_busy(target, now)):
-            return self._book(demand, choice, now)
-        queue, fleet = self._queue, self.habits.speed
+        costs = self._price(demand, demand.candidates, now)
+        chosen, queue, pace = self._choose(costs), self._queue, self.estimates.pace
+        if not (demand.generates and self._by_cost and self._is_busy(chosen.target, now)):
+            return self._book(demand, costs, chosen, now)
         if not queue.has_room_for(demand.tenant):
             drain_s = math.ceil(queue.prefill_s / len(demand.candidates))
             raise QueueFullError(max(1, min(MAX_RETRY_AFTER_S, drain_s)))
-        quote = choice.quote
-        queue.add(
-            demand, OVERHEAD_S + quote.prefill * fleet.prefill + quote.encode * fleet.encode, now
-        )
+        seconds = chosen.prefill_work * pace.prefill + chosen.encode_work * pace.encode
+        queue.add(demand, OVERHEAD_S + seconds, now)
         self._plan_wake(now)
         return None
 
     def withdraw(self, demand: Demand) -> None:
         """For a held request whose client has left."""
         self._queue.remove(demand, served=False)
-        self.held = len(self._queue)
         if not self.held:
             self.wake_at = None
 
-    def release(self, now: float) -> list[tuple[Demand, Booking | None]]:
+    def release(self, now: float) -> list[Released]:
         """Binds the held requests that can go now; None if no candidate is available any more.
 
         While any are held, call it after each first token, close and report, and at `wake_at`.
         """
-        released: list[tuple[Demand, Booking | None]] = []
+        released = []
         while (held := self._queue.oldest()) and now >= _deadline(held):
-            released.append(self._let_go(held, self._choose_again(held, (), now), now))
+            released.append(self._let_go(held, self._price_again(held, (), now), now))
         busy = {one for one in self._queue.targets if one.available and self._is_busy(one, now)}
         free = self._queue.targets.keys() - busy
         if free and (now >= self._rescan_at or not free <= self._declined):
-            self._scan(busy, free, released, now)
+            released += self._scan(busy, free, now)
             self._rescan_at = now + RESCAN_S
         self._declined = free
         self._plan_wake(now)
@@ -121,127 +109,84 @@ class Dispatcher:
 
     def report(self, target: Target, report: EngineReport, now: float) -> None:
         target.take_report(report, now)
-        if now > target.speed.updated_at + 5:
-            self.habits.speed.refresh(target.speed, now)
 
     def prefill_seconds(self, target: Target, tokens: int) -> float:
         """What a hit of this many tokens would save."""
-        return prefill_work(0, tokens) * self.habits.speed.prefill * target.speed.prefill
+        return prefill_work(0, tokens) * self.estimates.pace.prefill * target.slowdown.factor
 
     def _is_busy(self, target: Target, now: float) -> bool:
-        return target.busy_until(now, self.held > 0, self.habits.speed.prefill) > now
+        return target.busy_until(now, self.held > 0, self.estimates.pace.prefill) > now
 
-    def _choose(
-        self,
-        demand: Demand,
-        targets: Sequence[Target],
-        now: float,
-        busy: Container[Target] = (),
-        waited_s: float = 0.0,
-        terms: dict[Target, Terms] | None = None,
-    ) -> Choice:
-        if not self._by_cost:
-            return self._take_turn(demand, now, terms)
-        output_tokens = self.habits.output_tokens if demand.generates else 1
-        if demand.max_output_tokens and 0 < demand.max_output_tokens < output_tokens:
-            output_tokens = demand.max_output_tokens
-        mean_intake = sum(map(_intake, targets)) / len(targets) or 1.0
-        setting = output_tokens, mean_intake, now, busy, waited_s, terms, demand.is_prefilled
-        if len(demand.prompts) == 1:
-            (prompt,) = demand.prompts.values()
-            hits = self._index.match(prompt, list(map(_cache, targets)), now)
-            return self._pricer.choose(targets, hits, prompt, *setting)
-        choices = []
-        for group in dict.fromkeys(target.group for target in targets):
-            members = [target for target in targets if target.group == group]
-            prompt = _prompt_for(demand, group)
-            hits = self._index.match(prompt, list(map(_cache, members)), now)
-            choices.append(self._pricer.choose(members, hits, prompt, *setting))
-        cheapest = min(choices, key=lambda choice: choice.quote.cost)
-        cheapest.best_tokens = max(choice.best_tokens for choice in choices)
-        cheapest.crowd = sum(choice.crowd for choice in choices)
-        return cheapest
+    def _price(self, demand: Demand, targets: Sequence[Target], now: float) -> list[Cost]:
+        groups: dict[Hashable, list[Target]] = {}
+        for target in targets:
+            groups.setdefault(target.group, []).append(target)
+        costs = []
+        for group, members in groups.items():
+            prompt = demand.prompt_for(group)
+            hits = self._index.match(prompt, [target.cache for target in members], now)
+            priced = price(demand, prompt, members, hits, self.estimates, now)
+            self._credits.apply(priced)
+            costs += priced
+        return costs
 
-    def _take_turn(self, demand: Demand, now: float, terms: dict[Target, Terms] | None) -> Choice:
-        """The policies that ignore caches. Their hits are still predicted, for comparison."""
-        by_load = self._policy == "least-loaded"
-        loads = {one: one.in_flight + one.foreign if by_load else 0 for one in demand.candidates}
-        if terms is not None:
-            terms.update((one, {"in_flight": loads[one]} if by_load else {}) for one in loads)
-        target = min(loads, key=lambda one: (loads[one], one.last_turn))
-        prompt = _prompt_for(demand, target.group)
-        peers = [one for one in loads if one.group == target.group]
-        hits = self._index.match(prompt, [one.cache for one in peers], now)
-        hit = hits[peers.index(target)]
-        work = 0.0 if demand.is_prefilled else prefill_work(hit.tokens, prompt.total_tokens)
-        quote = Quote(0.0, target, hit, work)
-        return Choice(quote, prompt, max(one.tokens for one in hits))
+    def _terms(self, cost: Cost) -> dict[str, float]:
+        if self._policy == "least-loaded":
+            return {"in_flight": cost.target.in_flight + cost.target.foreign}
+        return cost.terms if self._by_cost else {}
 
-    def _book(self, demand: Demand, choice: Choice, now: float) -> Booking:
-        habits, targets, prompt = self.habits, demand.candidates, choice.prompt
-        target, hit = choice.quote.target, choice.quote.hit
-        self._turn = target.last_turn = self._turn + 1
-        if choice.rent:
-            self._pricer.rents.record(choice.rent)
-        habits.rounds += 1 / len(targets)
-        crowd = (choice.crowd + self.held) / len(targets)
-        habits.crowd += ((crowd if crowd < MAX_CROWD else MAX_CROWD) - habits.crowd) * SMOOTHING
-        if prompt.known_tokens > choice.best_tokens + target.cache.geometry.block_tokens:
-            habits.note_miss(target, prompt, choice.best_tokens, len(targets))
-        uncached = prompt.total_tokens - hit.tokens + 1
-        habits.uncached_tokens += (uncached - habits.uncached_tokens) * SMOOTHING
-        target.intake += uncached
-        remembered = INTAKE_REQUESTS * habits.uncached_tokens
-        if target.intake > remembered and sum(map(_intake, targets)) > remembered * len(targets):
-            for one in targets:
-                one.intake /= 2
-                # Engines without metrics get no reports, in which to do this.
-                if one.report is None:
-                    habits.speed.refresh(one.speed, now)
-        forecast = Forecast(self._index, target.cache, prompt, hit, now)
-        return Booking(choice, forecast, demand, habits, now)
+    def _choose(self, costs: Sequence[Cost]) -> Cost:
+        scores = [one.total_s if self._by_cost else sum(self._terms(one).values()) for one in costs]
+        limit = min(scores) + TIE_S
+        tied = [cost for cost, score in zip(costs, scores, strict=True) if score <= limit]
+        return max(tied, key=lambda cost: cost.target.passed_over)
 
-    def _scan(
-        self,
-        busy: set[Target],
-        free: set[Target],
-        released: list[tuple[Demand, Booking | None]],
-        now: float,
-    ) -> None:
+    def _book(self, demand: Demand, costs: Sequence[Cost], chosen: Cost, now: float) -> Booking:
+        for cost in costs:
+            cost.target.passed_over += 1
+        chosen.target.passed_over = 0
+        group = [cost for cost in costs if cost.target.group == chosen.target.group]
+        self._credits.record(group, chosen)
+        best_tokens = max([cost.hit.tokens for cost in costs])
+        forecast = Forecast(self._index, chosen.target.cache, chosen.prompt, chosen.hit, now)
+        return Booking(demand, chosen, forecast, best_tokens, self.estimates, now)
+
+    def _scan(self, busy: set[Target], free: set[Target], now: float) -> Iterator[Released]:
         passed_over = 0
         for held in self._queue.in_order():
             if not free or passed_over >= MAX_PASSED_OVER:
                 return
             if free.isdisjoint(held.candidates):
                 continue
-            choice = self._choose_again(held, busy, now)
-            target = choice.quote.target if choice else None
+            costs = self._price_again(held, free, now)
+            target = self._choose(costs).target if costs else None
             if target in busy:
                 passed_over += 1
                 continue
-            released.append(self._let_go(held, choice, now))
+            yield self._let_go(held, costs, now)
             if target and self._is_busy(target, now):
                 busy.add(target)
                 free.remove(target)
 
-    def _choose_again(self, held: Held, busy: Container[Target], now: float) -> Choice | None:
+    def _price_again(self, held: Held, free: Container[Target], now: float) -> list[Cost]:
+        """The time waited counts for a free target that has no prefill to do, and so loses none."""
         targets = [target for target in held.demand.candidates if target.available]
-        return self._choose(held.demand, targets, now, busy, now - held.since) if targets else None
+        costs = self._price(held.demand, targets, now)
+        for cost in costs:
+            if cost.target in free and now >= cost.target.prefilled_at:
+                cost.total_s -= now - held.since
+        return costs
 
-    def _let_go(
-        self, held: Held, choice: Choice | None, now: float
-    ) -> tuple[Demand, Booking | None]:
-        self._queue.remove(held.demand, served=choice is not None)
-        self.held = len(self._queue)
-        return held.demand, self._book(held.demand, choice, now) if choice else None
+    def _let_go(self, held: Held, costs: list[Cost], now: float) -> Released:
+        self._queue.remove(held.demand, served=bool(costs))
+        booking = self._book(held.demand, costs, self._choose(costs), now) if costs else None
+        return held.demand, booking
 
     def _plan_wake(self, now: float) -> None:
-        self.held = len(self._queue)
-        oldest = self._queue.oldest()
-        if oldest is None:
+        if (oldest := self._queue.oldest()) is None:
             self.wake_at = None
             return
-        pace = self.habits.speed.prefill
+        pace = self.estimates.pace.prefill
         times = [target.busy_until(now, True, pace) for target in self._queue.targets]
         soonest = min(at if at > now else now + RESCAN_S for at in times)
         self.wake_at = min(soonest, max(now, _deadline(oldest)))
@@ -250,13 +195,3 @@ class Dispatcher:
 def _deadline(held: Held) -> float:
     shared = any(target.foreign_waiting for target in held.candidates)
     return held.since + (MAX_SHARED_HOLD_S if shared else MAX_HOLD_S)
-
-
-def _prompt_for(demand: Demand, group: Hashable) -> Prompt:
-    """A target may have changed its group since the request was laid out."""
-    prompts = demand.prompts
-    if len(prompts) == 1:
-        return next(iter(prompts.values()))
-    if group in prompts:
-        return prompts[group]
-    return Prompt.unknown(max((one.total_tokens for one in prompts.values()), default=0))

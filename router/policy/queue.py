@@ -14,8 +14,8 @@ from typing import NamedTuple
 from router.policy.demand import Demand
 from router.policy.target import Target
 
-DEFAULT_MAX_HELD = 1024
-PATIENCE = 4.0
+DEFAULT_MAX_HELD = 1024  # requests, each of which keeps its body and connection
+PATIENCE = 4.0  # times its own prefill: for how long a request lets cheaper ones overtake it
 
 
 class Held(NamedTuple):

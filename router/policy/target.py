@@ -6,15 +6,14 @@ from dataclasses import dataclass, field
 
 from router.cache.backend import BackendCache
 from router.cache.encoder import EncoderCache
-from router.policy.speeds import PREFILL_TOKEN_S, Speed
+from router.cache.index import Hit
+from router.policy.estimates import PREFILL_TOKEN_S, STEP_CONTEXT_TOKEN_S, STEP_S, Slowdown
+from router.protocol.prompt import MediaItem, Prompt
 
-# How often an engine's metrics are read while the fleet has work.
-REPORT_INTERVAL_S = 0.25
-# An older report still counts as load, but no request is held on its word.
-REPORT_LIFE_S = 2.5
-# vLLM's default on an H100, and more than its default elsewhere.
-DEFAULT_BATCH_TOKENS = 8192
-LINGER_S = 4 * REPORT_INTERVAL_S
+REPORT_INTERVAL_S = 0.25  # between readings of a working engine's metrics: about one full step
+REPORT_LIFE_S = 2.5  # an older report still counts as load, but no request is held on its word
+DEFAULT_BATCH_TOKENS = 8192  # vLLM's default on an H100, and more than its default elsewhere
+LINGER_S = 4 * REPORT_INTERVAL_S  # a few reports: see `busy_until`
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +35,7 @@ class Target:
     report: EngineReport | None = None
     batch_tokens: int = DEFAULT_BATCH_TOKENS  # the engine's `max_num_batched_tokens`
     encoder: EncoderCache = field(default_factory=EncoderCache)
-    speed: Speed = field(default_factory=Speed)
+    slowdown: Slowdown = field(default_factory=Slowdown)
 
     # The ledger, which bookings keep.
     context_tokens: int = 0  # whole prompts, of all requests in flight
@@ -45,21 +44,33 @@ class Target:
     # By request, in the order of sending: its prefill's seconds, and when that should be done.
     prefills: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
     prefilled_at: float = -math.inf  # when all that was sent should have a first token
-    booked_s: float = 0.0  # all prefill ever sent
-    intake: float = 0.0  # uncached tokens that it took lately
+    booked_work: float = 0.0  # all prefill and encoding ever sent
     peak_in_flight: int = 0  # since the last report
-    next_lesson_at: float = -math.inf
-    last_turn: int = 0
+    passed_over: int = 0  # requests that it could have served since its last one
 
     # What the last report added to the ledger.
     foreign: int = 0  # requests from elsewhere
     foreign_waiting: int = 0
-    unbooked_tokens: float = 0.0  # KV in use beyond our prompts: theirs, and replies so far
     kv_correction: float = 0.0  # shared prefixes make it negative, and replies positive
     kv_capacity: float = math.inf
     seats: float = math.inf  # how many requests fill it, if it is not prefill that they wait for
     waiting_seen_at: float = -math.inf
     blocked_at: float = -math.inf  # when requests last waited for something other than prefill
+
+    @property
+    def read_tokens(self) -> float:
+        """The KV that a step reads. A shared prefix is read for each request."""
+        return self.context_tokens + max(0.0, self.kv_correction)
+
+    def step_work(self) -> float:
+        return STEP_S + self.read_tokens * STEP_CONTEXT_TOKEN_S
+
+    def needed_media(self, prompt: Prompt, hit: Hit) -> list[MediaItem]:
+        media = prompt.layout.media
+        return [one for one in media if hit.tokens - one.length < one.offset < prompt.known_tokens]
+
+    def unencoded(self, prompt: Prompt, hit: Hit) -> list[MediaItem]:
+        return [one for one in self.needed_media(prompt, hit) if one.identifier not in self.encoder]
 
     def end_prefill(self, request: Hashable, served: bool, now: float) -> float:
         """Returns the seconds of prefill that are left.
@@ -88,7 +99,6 @@ class Target:
             admitted -= self.starting_tokens * min(1, report.waiting / self.starting)
         in_use = self.in_flight or self.foreign
         self.kv_correction = report.kv_usage * self.kv_capacity - admitted if in_use else 0.0
-        self.unbooked_tokens = max(0.0, self.kv_correction)
 
         self.seats = math.inf
         if report.waiting:
@@ -122,5 +132,5 @@ class Target:
         fed_tokens = 2 * self.batch_tokens
         if self.queued_tokens < fed_tokens:
             return now
-        fed_s = fed_tokens * PREFILL_TOKEN_S * fleet_pace * self.speed.prefill
+        fed_s = fed_tokens * PREFILL_TOKEN_S * fleet_pace * self.slowdown.at(now)
         return min(trusted_until, self.prefilled_at - fed_s)

@@ -1,11 +1,11 @@
-"""Each term by itself. In a quiet fleet, a second of prefill delays a quarter of a request."""
+"""Each term by itself. Until replies tell otherwise, one is taken to have 128 tokens."""
 
 import pytest
 from pytest import approx
 
 from router.cache.events import BlockRemoved, BlockStored
 from router.policy.demand import Demand
-from router.policy.speeds import prefill_work
+from router.policy.estimates import prefill_work
 from router.protocol.prompt import Prompt
 from tests.policy.builder import BLOCK, Fleet, prompt, text
 
@@ -18,7 +18,6 @@ def test_prefill_costs_more_for_each_token_the_deeper_it_is():
     warm, cold = fleet.terms(tokens)
     assert cold["prefill"] == approx(24_000 * 26e-6 * (1 + 12_000 / 24_000))
     assert warm["prefill"] == approx(12_000 * 26e-6 * (1 + 18_000 / 24_000))
-    assert cold["others"] == approx(cold["prefill"] / 4)
 
 
 def test_a_second_copy_also_costs_an_eviction():
@@ -26,24 +25,25 @@ def test_a_second_copy_also_costs_an_eviction():
     fleet.hold(fleet.targets[0], shared)
     warm, cold = fleet.terms(shared + text(100))
     assert warm["eviction"] == 0
-    assert cold["eviction"] == approx(prefill_work(0, 1600) * 1.25 * (0.3 + 6 * 0.1))
+    assert cold["eviction"] == approx(8 * prefill_work(0, 1600))
 
 
-@pytest.mark.parametrize("returns", [True, False])
-def test_evictions_cost_more_once_evicted_prompts_are_seen_to_return(returns):
-    fleet, shared = Fleet(2), text(160)
-    for target in fleet.targets:
-        target.cache.capacity_blocks = 200  # three prompts each
+def test_running_requests_slow_a_reply_and_are_slowed_by_it():
+    fleet = Fleet(1)
+    for _ in range(4):
+        fleet.send(text(5000)).first_token(fleet.now)
+    (terms,) = fleet.terms(text(1000), max_output_tokens=100)
+    own_reads, their_reads = (1 + 0.05 * 100) * 4 * 5000, 0.02 * 4 * 100 * 1000
+    assert terms["decode"] == approx((own_reads + their_reads) * 55e-9)
+    assert terms["others"] == approx(0.02 * 4 * terms["prefill"])
 
-    def eviction():
-        fleet.hold(fleet.targets[0], shared)
-        return fleet.terms(shared)[1]["eviction"]
 
-    before, prompts = eviction(), [text(1000) for _ in range(20)]
-    for number in range(60):
-        fleet.serve(prompts[number % 20] if returns else text(1000))
-    # All or none of what is computed is then recomputed, against a tenth at first.
-    assert eviction() / before == approx((0.3 + 6 * returns) / (0.3 + 6 * 0.1), rel=0.05)
+def test_a_prefill_delays_the_first_tokens_of_the_step_that_it_joins():
+    fleet = Fleet(1)
+    for _ in range(2):
+        fleet.send(text(500))
+    (terms,) = fleet.terms(text(1000))
+    assert terms["others"] == approx((2 + 0.02 * 2) * terms["prefill"])
 
 
 def test_slower_tiers_cost_more_than_the_gpu_and_less_than_computing():
@@ -67,7 +67,7 @@ def test_an_image_under_other_text_goes_where_it_was_encoded():
         if target is not home:
             fleet.serve(text(2200), on=target)
     again = prompt(text(2200), [IMAGE])
-    encode_s = 2000 * 18e-6 * fleet.dispatcher.habits.speed.encode
+    encode_s = 2000 * 18e-6 * fleet.dispatcher.estimates.pace.encode
     assert [terms["encode"] for terms in fleet.terms(again)] == approx(
         [encode_s, encode_s, 0, encode_s]
     )
@@ -95,7 +95,7 @@ def test_the_unknown_part_of_a_prompt_counts_as_uncached_text():
     fleet, earlier = Fleet(1), prompt(text(2200), [IMAGE])
     fleet.serve(earlier).encoder.clear()
     (terms,) = fleet.terms(Prompt(earlier.layout, 96, 1000, False))
-    pace = fleet.dispatcher.habits.speed.prefill
+    pace = fleet.dispatcher.estimates.pace.prefill
     assert (terms["prefill"], terms["encode"]) == approx((prefill_work(96, 1000) * pace, 0))
 
 
@@ -150,9 +150,9 @@ def test_a_prefilled_prompt_takes_memory_and_no_prefill():
     assert (terms["queue"], terms["prefill"], terms["others"]) == (0, 0, 0)
 
 
-def test_a_prefix_is_copied_at_once_when_its_queue_costs_more_than_its_prefill():
-    # The copy: 1,600 tokens are 43 ms, times 1.25 for others, times 1.9 for the eviction: 102 ms.
-    for ahead, copied in ((3000, False), (4000, True)):  # 83 and 113 ms
+def test_a_prefix_is_copied_at_once_when_its_queue_costs_more_than_the_copy():
+    # The copy: 1,600 tokens are 43 ms, and 8 times that for the eviction: 387 ms.
+    for ahead, copied in ((11_000, False), (13_000, True)):  # 352 and 430 ms
         fleet, hot = Fleet(2), text(1600)
         fleet.hold(fleet.targets[0], hot)
         fleet.send(text(ahead), on=fleet.targets[0])
@@ -165,11 +165,13 @@ def test_a_prefix_is_copied_once_small_losses_add_up_to_its_price():
     fleet.hold(a, hot)
     fleet.send(text(20_000), on=a).first_token(fleet.now)
     chosen = [fleet.serve(hot + text(10)) for _ in range(30)]
-    assert chosen[:5] == [a] * 5
-    assert chosen[-5:] == [b] * 5
+    # Each loses 20,000 * 55 ns * 7.4 steps = 8 ms, half of it above the mean, and that counts
+    # 2.5 times. A copy is 43 ms, and the last request's own loss makes up the rest.
+    assert chosen[:3] == [a] * 3
+    assert chosen[5:] == [b] * 25
 
 
-def test_a_prefix_pays_no_rent_while_its_holder_has_the_usual_load():
+def test_a_prefix_gathers_no_credit_while_its_holder_has_the_usual_load():
     fleet, hot = Fleet(8), text(1600)
     holder, *others = fleet.targets
     for target in (holder, *others):
@@ -187,7 +189,18 @@ def test_a_prefix_pays_no_rent_while_its_holder_has_the_usual_load():
             booking.close(False, None, fleet.now)
 
 
-def test_a_new_prefix_does_not_inherit_the_rent_of_one_that_was_evicted():
+def test_credit_halves_while_its_prefix_is_not_asked_for():
+    fleet, hot = Fleet(2), text(8000)
+    fleet.hold(fleet.targets[0], hot)
+    fleet.serve(hot + text(500))
+    before = fleet.terms(hot + text(10))[1]["rent"]
+    for _ in range(2 * 51):
+        fleet.send(text(10)).close(False, None, fleet.now)
+    assert fleet.terms(hot + text(10))[1]["rent"] == approx(before / 2)
+    assert before < 0
+
+
+def test_a_new_prefix_does_not_inherit_the_credit_of_one_that_was_evicted():
     fleet = Fleet(2)
     a, _ = fleet.targets
     fleet.send(text(20_000), on=a).first_token(fleet.now)
@@ -210,6 +223,17 @@ def test_a_request_avoids_a_backend_whose_memory_it_would_overfill():
     assert fleet.chosen(tokens) is a
     fleet.report(a, running=1, kv_usage=0.95)
     assert fleet.chosen(tokens) is b
+
+
+def test_memory_costs_more_the_fuller_it_is():
+    fleet = Fleet(2)
+    for target, usage in zip(fleet.targets, (0.3, 0.8), strict=True):
+        target.cache.capacity_blocks = 1000  # 16,000 tokens
+        fleet.report(target, running=1, kv_usage=usage)
+    replies_s = [128 * (0.007 + 16_000 * usage * 55e-9) for usage in (0.3, 0.8)]
+    assert [terms["memory"] for terms in fleet.terms(text(1600))] == approx(
+        [2 * 0.1 * 0.4**3 * replies_s[0], 2 * 0.1 * 0.9**3 * replies_s[1]]
+    )
 
 
 def test_other_routers_traffic_counts_even_when_its_report_is_old():

@@ -3,15 +3,14 @@ from random import Random
 import pytest
 from pytest import approx
 
-from router.policy.speeds import MIN_PACE, OVERHEAD_S, prefill_work
+from router.policy.estimates import MIN_PACE, OVERHEAD_S, SLOWDOWN_LIFE_S, prefill_work
 from router.protocol.prompt import Prompt
 from router.protocol.replies import Usage
 from tests.policy.builder import Fleet, prompt, text
 
 
 def paces(fleet):
-    saved_s = [fleet.dispatcher.prefill_seconds(target, 1000) for target in fleet.targets]
-    return [seconds / prefill_work(0, 1000) for seconds in saved_s]
+    return [terms["prefill"] / prefill_work(0, 1000) for terms in fleet.terms(text(1000))]
 
 
 def test_costs_start_from_the_prior():
@@ -24,6 +23,8 @@ def test_a_cpu_is_learned_in_a_few_replies_and_unused_backends_are_taken_to_be_a
     for _ in range(3):
         fleet.serve(text(1000), on=fleet.targets[0], pace=400, streamed=streamed)
     assert paces(fleet) == approx([400, 400], rel=0.2)
+    saved_s = fleet.dispatcher.prefill_seconds(fleet.targets[1], 1000)
+    assert saved_s == approx(400 * prefill_work(0, 1000), rel=0.2)
 
 
 def test_costs_have_a_floor():
@@ -63,9 +64,7 @@ def test_a_backend_that_was_slow_is_given_another_chance():
     for target, pace in list(zip(fleet.targets, (10, 1), strict=True)) * 30:
         fleet.serve(text(4000), on=target, pace=pace)
     assert paces(fleet)[0] > 5 * paces(fleet)[1]
-    fleet.now += 900
-    for target in fleet.targets:
-        fleet.report(target)
+    fleet.now += SLOWDOWN_LIFE_S
     assert paces(fleet)[0] == paces(fleet)[1]
 
 
@@ -79,9 +78,8 @@ def test_prefill_encoder_decode_and_fixed_overhead_are_learned_apart():
         booking.first_token(fleet.now)
         fleet.now += 100 * 4 * (0.007 + length * 55e-9)
         booking.close(True, Usage(length, 0, 101), fleet.now)
-    speed, own = fleet.dispatcher.habits.speed, fleet.targets[0].speed
-    learned = speed.prefill * own.prefill, speed.encode * own.encode, speed.decode * own.decode
-    assert learned == approx((2, 10, 4), rel=0.3)
+    pace, slowdown = fleet.dispatcher.estimates.pace, fleet.targets[0].slowdown.at(fleet.now)
+    assert [slowdown * one for one in pace[:3]] == approx([2, 10, 4], rel=0.3)
 
 
 def test_an_estimated_prompt_teaches_by_its_usage():

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from router.cache.encoder import EncoderCache
-from router.policy import habits, rent
+from router.policy import replication
 from router.protocol.prompt import Prompt
 from router.protocol.replies import Usage
 from tests.policy.builder import Fleet, text
@@ -67,15 +67,13 @@ def test_old_requests_of_a_backend_that_rejoined_do_not_touch_its_new_count():
 
 
 def test_what_is_remembered_of_past_prompts_is_bounded(monkeypatch):
-    monkeypatch.setattr(habits, "MAX_FINGERPRINTS", 5)
-    monkeypatch.setattr(rent, "MAX_PREFIXES", 5)
-    remembered, rents = habits.Habits(), rent.Rents(habits.Habits())
-    (target,) = Fleet(1).targets
-    for number in range(100):
-        remembered.note_miss(target, Fleet(1).demand(text(40)).prompts[None], 0, 1)
-        rents.record(rent.Rent((number, 0), 1.0, 0.0, 0, None))
-    assert len(remembered._computed | remembered._computed_earlier) == 10
-    assert len(rents) == 10
+    monkeypatch.setattr(replication, "MAX_PREFIXES", 5)
+    fleet, prefixes = Fleet(2), [text(1600) for _ in range(20)]
+    for prefix in prefixes:
+        fleet.serve(prefix)
+        fleet.serve(prefix + text(100))
+    credited = [any(terms["rent"] for terms in fleet.terms([*one, 0])) for one in prefixes]
+    assert credited == [False] * 15 + [True] * 5
 
 
 def test_the_encoder_cache_drops_the_least_recently_used_but_keeps_an_oversized_newcomer():

@@ -70,14 +70,29 @@ def test_a_held_request_is_bound_to_whichever_backend_frees_up():
 
 
 def test_a_request_waits_for_its_busy_holder_but_not_for_ever():
-    fleet, long = jammed(), text(30_000)  # 1.3 s of prefill
+    fleet, long = jammed(), text(30_000)  # 1.3 s of prefill, so a copy costs 11.4 s
     fleet.hold(fleet.targets[0], long)
     fleet.add()
     fleet.report(fleet.targets[1])
     assert fleet.send(long) is None
-    assert fleet.release() == []
     wait(fleet, 10)
+    assert fleet.release() == []
+    wait(fleet, 2)
     assert [booking.target for _, booking in fleet.release()] == fleet.targets[1:]
+
+
+def test_waiting_does_not_send_a_request_to_recompute_on_a_backend_that_has_work():
+    fleet, long = jammed(), text(30_000)
+    fleet.hold(fleet.targets[0], long)
+    other = fleet.add()
+    assert fleet.send(long) is None
+    fleet.report(other)
+    wait(fleet, 20)
+    work = fleet.send(text(1000), on=other)
+    assert fleet.release() == []
+    work.first_token(fleet.now)
+    wait(fleet, 0.1)
+    assert [booking.target for _, booking in fleet.release()] == [other]
 
 
 def test_cheap_requests_go_first():

@@ -141,12 +141,12 @@ def test_a_new_backend_is_filled_without_being_swamped():
     assert 10 <= sent.count(new) <= 15
 
 
-def test_a_new_backend_does_not_take_all_of_a_quiet_fleets_traffic():
+def test_a_new_backend_takes_an_equal_share_of_a_quiet_fleets_traffic():
     fleet = Fleet(3)
     for _ in range(300):
         fleet.serve(text(1000))
     new = fleet.add()
-    assert 10 < [fleet.serve(text(1000)) for _ in range(40)].count(new) <= 15
+    assert [fleet.serve(text(1000)) for _ in range(40)].count(new) == 10
 
 
 def test_a_new_backend_is_filled_though_it_alone_lacks_a_long_system_prompt():

@@ -180,7 +180,7 @@ def test_a_slow_engine_is_found_out_and_gets_less():
     router = Warmroute(4, Limits(2900, BLOCK_TOKENS), Random(0))
     replay = SessionTraffic(Synthetic("chat", 64), 300, 600).replay(20)
     calls = Fleet(router, replay, slowdowns=[3, 1, 1, 1]).run()[replay.measured]
-    slow, *others = (target.speed.decode for target in router.ranks)
+    slow, *others = (target.slowdown.factor for target in router.ranks)
     assert 2 < slow / max(others) < 4
     assert sum(call.backend == 0 for call in calls) < len(calls) / 8
 

@@ -22,6 +22,7 @@ from router.policy.estimates import (
     ENCODE_TOKEN_S,
     PREFILL_TOKEN_S,
     STEP_CONTEXT_TOKEN_S,
+    STEP_S,
     Estimates,
     prefill_work,
 )
@@ -80,6 +81,7 @@ def price(
     if demand.max_output_tokens and 0 < demand.max_output_tokens < output_tokens:
         output_tokens = demand.max_output_tokens
     own_steps = 1 + OWN_REPLY_WEIGHT * output_tokens
+    own_reads_s = OTHER_REPLY_WEIGHT * output_tokens * tokens * STEP_CONTEXT_TOKEN_S
     costs, last_hit, prefill, encode, copied = [], None, 0.0, 0.0, 0.0
     for target, hit in zip(targets, hits, strict=True):
         if hit != last_hit and not demand.is_prefilled:
@@ -96,21 +98,25 @@ def price(
             queue_s = target.foreign_waiting * estimates.prefill_work * pace
             others_s = OTHER_REPLY_WEIGHT * running * (prefill_s + encode_s)
             if now < target.prefilled_at:
-                # A copy under way has been paid for, and would be in vain if nobody followed.
-                pending_s = prefill_work(hit.tokens - hit.pending_tokens, hit.tokens) * pace
-                queue_s += max(0.0, target.prefilled_at - now - pending_s)
+                ahead_s = target.prefilled_at - now
+                if hit.pending_tokens:
+                    # A copy under way has been paid for, and would be in vain if nobody followed.
+                    pending = prefill_work(hit.tokens - hit.pending_tokens, hit.tokens)
+                    ahead_s = max(0.0, ahead_s - pending * pace)
+                queue_s += ahead_s
                 # First tokens come at a step's end, so joining a step delays those that are in it.
                 others_s += target.starting * (prefill_s + encode_s)
             # A decoder has no prefill queue to grow in a burst, so all its requests' steps count.
             steps = own_steps * (running + 1) if demand.is_prefilled else own_steps
-            reads = steps * target.read_tokens
-            reads += OTHER_REPLY_WEIGHT * running * output_tokens * tokens
-            decode_s = reads * STEP_CONTEXT_TOKEN_S * decode_pace * slowdown
+            read_s = target.read_tokens * STEP_CONTEXT_TOKEN_S
+            decode_s = (steps * read_s + running * own_reads_s) * decode_pace * slowdown
             usage = (target.context_tokens + target.kv_correction + tokens) / target.kv_capacity
-            overfill = max(0.0, usage - MEMORY_FULL)
-            filling = tokens / target.kv_capacity * min(1.0, max(0.0, usage)) ** 3
-            reply_s = estimates.output_tokens * target.step_work() * decode_pace * slowdown
-            memory_s = (OVERFILL_REPLIES * overfill + FILL_REPLIES * filling) * reply_s
+            chance = usage * usage * usage if 0 < usage < 1 else usage >= 1
+            replies = FILL_REPLIES * chance * tokens / target.kv_capacity
+            if usage > MEMORY_FULL:
+                replies += OVERFILL_REPLIES * (usage - MEMORY_FULL)
+            reply_s = estimates.output_tokens * (STEP_S + read_s) * decode_pace * slowdown
+            memory_s = replies * reply_s
         terms = queue_s, prefill_s, encode_s, memory_s, decode_s, others_s, EVICTION * copied * pace
         costs.append(Cost(target, prompt, hit, prefill, encode, sum(terms), *terms))
     return costs

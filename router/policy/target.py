@@ -60,7 +60,7 @@ class Target:
     @property
     def read_tokens(self) -> float:
         """The KV that a step reads. A shared prefix is read for each request."""
-        return self.context_tokens + max(0.0, self.kv_correction)
+        return self.context_tokens + (self.kv_correction if self.kv_correction > 0 else 0.0)
 
     def step_work(self) -> float:
         return STEP_S + self.read_tokens * STEP_CONTEXT_TOKEN_S

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: test lint
+.PHONY: test test-lowest lint
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q
@@ -18,6 +18,20 @@ $(BIN)/python:
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# The same tests, on the oldest libraries that pyproject.toml allows.
+LOWEST := .venv-lowest
+UV_INSTALL := $(BIN)/uv pip install --quiet --python $(LOWEST)
+
+test-lowest: $(LOWEST)/.dev
+	$(LOWEST)/bin/pytest -q -p no:cacheprovider
+
+$(LOWEST)/.dev: $(VENV)/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(UV_INSTALL) --resolution lowest-direct --requirement pyproject.toml
+	$(BIN)/uv pip freeze --quiet --python $(LOWEST) > $(LOWEST)/oldest.txt
+	$(UV_INSTALL) --constraint $(LOWEST)/oldest.txt --editable '.[dev]'
 	touch $@
 
 # The local engine's real model needs torch, so it gets an environment of its own.

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from router.cache.forecast import Forecast
-from router.cache.index import CacheIndex
-from router.cache.keys import Geometry, layout_key
+from router.cache.index import CacheIndex, Forecast
+from router.cache.tree import Geometry, layout_key
 from router.engines.identity import parse_models
 from router.engines.vllm import parse_layout, status
 from router.engines.vllm.events import batch_time, decode_batch

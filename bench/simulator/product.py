@@ -11,8 +11,7 @@ from bench.simulator.fleet import Gauges, Router
 from bench.simulator.jobs import Job
 from bench.simulator.peers import LMetric
 from router.cache.events import BlockRemoved, BlockStored, Event
-from router.cache.forecast import Forecast
-from router.cache.index import CacheIndex
+from router.cache.index import CacheIndex, Forecast
 from router.fleet.fleet import Fleet
 from router.layout.resolver import Lookup
 from router.policy.dispatcher import Dispatcher

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from router.cache.backend import SKIP_REASONS
-from router.cache.forecast import CAUSES
+from router.cache.index import CAUSES
 from router.fleet.backend import Rank
 from router.fleet.discovery import KINDS, Discovery
 from router.fleet.fleet import Fleet

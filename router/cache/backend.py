@@ -9,9 +9,18 @@ import xxhash
 from router.cache.blocks import BlockTable
 from router.cache.events import AllBlocksCleared, BlockRemoved, BlockStored, EngineHash, Event
 from router.cache.groups import FULL_KINDS, HashCounts, SideGroup, Tier, agreed_hit
-from router.cache.keys import Geometry, event_key, first_block_media, layout_key
 from router.cache.orphans import Orphan, Orphans
-from router.cache.tree import ABSENT, Claim, Clock, Path, PrefixTree
+from router.cache.tree import (
+    ABSENT,
+    Claim,
+    Clock,
+    Geometry,
+    Path,
+    PrefixTree,
+    event_key,
+    first_block_media,
+    layout_key,
+)
 from router.protocol.prompt import Layout
 
 DEFAULT_BLOCK_TOKENS = 16

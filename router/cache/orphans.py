@@ -15,7 +15,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from router.cache.events import EngineHash
-from router.cache.keys import Geometry, layout_key
+from router.cache.tree import Geometry, layout_key
 from router.protocol.prompt import TOKEN_BYTES, Layout
 
 KEEP_ORPHANS_S = 120.0

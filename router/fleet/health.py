@@ -16,7 +16,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
-from router.cache.forecast import Forecast
+from router.cache.index import Forecast
 from router.log import Warnings, log
 
 STRIKES = 3

@@ -28,7 +28,7 @@ from router.fleet.backend import Backend, Rank
 from router.fleet.fleet import Replicas, Route
 from router.layout.memo import Averages, Memo, Overlap, learn_gain, shared_tokens
 from router.layout.renderers import Render, Renderers, RenderJob, Urgency
-from router.policy.booking import Booking
+from router.policy.dispatcher import Booking
 from router.protocol.prompt import Layout, Outline, Prompt
 from router.settings import RenderSettings
 

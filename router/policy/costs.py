@@ -9,25 +9,34 @@ memory    the KV blocks that it takes, which cost more the fewer are left
 decode    what the running requests' KV adds to its steps, and its KV to theirs
 others    the delay that its prefill and encoding cause other requests
 eviction  what a second copy of tokens that another target holds pushes out
-credit    what earlier requests have put toward that copy: see replication.py
+credit    what earlier requests have put toward that copy
+
+No single request would pay for a copy that mostly benefits later ones. So what each loses by going
+to a holder is added up as the prefix's credit, which is taken off the cost of the other targets.
+A prefix is known by where the longest hit ends. That is further on at each turn of a conversation,
+which therefore gathers no credit and stays where it is.
 """
 
+import math
+from collections import OrderedDict
 from collections.abc import Sequence
 
 import msgspec
+from xxhash import xxh3_64_intdigest
 
 from router.cache.index import Hit
+from router.cache.tree import layout_key
 from router.policy.demand import Demand
-from router.policy.estimates import (
+from router.policy.target import (
     ENCODE_TOKEN_S,
     PREFILL_TOKEN_S,
     STEP_CONTEXT_TOKEN_S,
     STEP_S,
     Estimates,
+    Target,
     prefill_work,
 )
-from router.policy.target import Target
-from router.protocol.prompt import Prompt
+from router.protocol.prompt import TOKEN_BYTES, Prompt
 
 # Loading a token, as a share of computing it: over PCIe, and from a disk or the network.
 CPU_TIER_COST, STORAGE_TIER_COST = 0.15, 0.5
@@ -42,6 +51,13 @@ MEMORY_FULL = 0.98
 # Replies' durations lost for each whole cache that is taken. Beyond full, a request blocks all
 # behind it. Below, it only risks that: the cube of the usage stands for the chance.
 OVERFILL_REPLIES, FILL_REPLIES = 8.0, 2.0
+
+# Seconds of credit for each that a request loses, since its later turns will lose as well.
+LOSS_WEIGHT = 2.5
+# A round is one request for each target: seconds would mean different things on CPUs and GPUs.
+HALF_LIFE_ROUNDS = 50.0  # else chance differences in load would in the end copy every prefix
+UNUSED_ROUNDS = 8  # chance leaves a target out for this long once in 3,000 times
+MAX_PREFIXES = 8192  # a few MB
 
 
 class Cost(msgspec.Struct, gc=False):
@@ -120,3 +136,59 @@ def price(
         terms = queue_s, prefill_s, encode_s, memory_s, decode_s, others_s, EVICTION * copied * pace
         costs.append(Cost(target, prompt, hit, prefill, encode, sum(terms), *terms))
     return costs
+
+
+class CopyCredits:
+    """Takes the costs of one group of targets. Those with `eviction_s` would make a copy."""
+
+    def __init__(self) -> None:
+        # By prefix: its credit in seconds, the round of its last use, and a hash of that prompt.
+        self._credits: OrderedDict[int, tuple[float, float, int]] = OrderedDict()
+        self._round = 0.0
+
+    def apply(self, costs: Sequence[Cost]) -> None:
+        if not (copies := [cost for cost in costs if cost.eviction_s]):
+            return
+        holder = next(cost for cost in costs if not cost.eviction_s)
+        credit_s = self._credit_s(_hash(holder, holder.hit.tokens))
+        # Credit goes to the cheapest copy, which is never that of a target that lacks even the
+        # system prompt. So one that goes unused is not charged for what all the others hold.
+        limit = UNUSED_ROUNDS * len(costs)
+        used = [cost.hit.tokens for cost in costs if cost.target.passed_over < limit]
+        common = min(used) if len(used) > 1 and min(used) < holder.hit.tokens else 0
+        for cost in copies if credit_s or len(used) < len(costs) else ():
+            copy_work = prefill_work(cost.hit.tokens, holder.hit.tokens)
+            share, own_s = copy_work / cost.prefill_work, cost.prefill_s + cost.encode_s
+            paid = credit_s / (share * own_s)
+            paid += max(0.0, prefill_work(cost.hit.tokens, common)) / copy_work
+            cost.credit_s = min(1, paid) * (share * (own_s + cost.others_s) + cost.eviction_s)
+            cost.total_s -= cost.credit_s
+
+    def record(self, costs: Sequence[Cost], chosen: Cost) -> None:
+        self._round += 1 / len(costs)
+        if not (copies := [cost for cost in costs if cost.eviction_s]):
+            return
+        holder = next(cost for cost in costs if not cost.eviction_s)
+        key, credit_s = _hash(holder, holder.hit.tokens), 0.0
+        if not chosen.eviction_s:
+            # Against the mean, since the target that is idlest just now will not stay so.
+            mean_s = sum([cost.decode_s for cost in costs]) / len(costs)
+            credit_s = self._credit_s(key) + LOSS_WEIGHT * (chosen.decode_s - mean_s)
+        identity = holder.prompt.request_key or _hash(holder, holder.prompt.total_tokens)
+        is_repeat = identity == self._credits.pop(key, (0.0, 0.0, 0))[2]
+        if not is_repeat and not all(cost.target.in_flight for cost in copies):
+            # An idle target's cache is going to waste: new tokens pay for as many copied ones.
+            credit_s += holder.prefill_s
+        self._credits[key] = max(0.0, credit_s), self._round, identity
+        if len(self._credits) > MAX_PREFIXES:
+            self._credits.popitem(last=False)
+
+    def _credit_s(self, key: int) -> float:
+        credit_s, used_at, _ = self._credits.get(key, (0.0, 0.0, 0))
+        # A prefix that comes every round is a whole target's share, and keeps all its credit.
+        return credit_s * math.pow(0.5, max(0.0, self._round - used_at - 1) / HALF_LIFE_ROUNDS)
+
+
+def _hash(cost: Cost, tokens: int) -> int:
+    key = layout_key(cost.prompt.layout, cost.target.cache.geometry)
+    return xxh3_64_intdigest(memoryview(key)[: tokens * TOKEN_BYTES])

@@ -7,16 +7,22 @@ import math
 from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from router.cache.forecast import Forecast
-from router.cache.index import CacheIndex, Hit
-from router.policy.booking import Booking
-from router.policy.costs import Cost, price
+from router.cache.index import CacheIndex, Forecast, Hit
+from router.policy.costs import CopyCredits, Cost, price
 from router.policy.demand import Demand
-from router.policy.estimates import OVERHEAD_S, Estimates, prefill_work
 from router.policy.queue import DEFAULT_MAX_HELD, Held, HeldQueue
-from router.policy.replication import CopyCredits
-from router.policy.target import EngineReport, Target
+from router.policy.target import (
+    OVERHEAD_S,
+    REPORT_INTERVAL_S,
+    WINDOW_REPLIES,
+    EngineReport,
+    Estimates,
+    Target,
+    Work,
+    prefill_work,
+)
 from router.protocol.prompt import Prompt
+from router.protocol.replies import Usage
 
 POLICIES = ("cache-aware", "round-robin", "least-loaded")
 MAX_HOLD_S = 30.0  # so that no priority starves
@@ -26,7 +32,123 @@ RESCAN_S, MAX_PASSED_OVER = 0.05, 16
 MAX_RETRY_AFTER_S = 60  # OpenAI's clients ignore a longer one
 TIE_S = 1e-9  # closer costs differ by rounding, and their targets take turns
 
-Released = tuple[Demand, Booking | None]
+Released = tuple[Demand, "Booking | None"]
+
+
+class Booking:
+    """One request's entry in a target's ledger. Every step may be repeated or left out."""
+
+    def __init__(
+        self,
+        demand: Demand,
+        cost: Cost,
+        forecast: Forecast,
+        best_tokens: int,
+        estimates: Estimates,
+        now: float,
+    ) -> None:
+        self.target = target = cost.target
+        self.forecast = forecast
+        self.best_tokens = best_tokens  # the longest hit among the candidates
+        self._cost = cost
+        self._estimates = estimates
+        self._open = True
+        self._starting = demand.streamed
+        self._is_timed = demand.generates and not demand.is_prefilled
+        self._sent_at = now
+        self._first_token_at: float | None = None
+        tokens = cost.prompt.total_tokens
+        self._queued_tokens = 0 if demand.is_prefilled else tokens - cost.hit.tokens
+        self._ahead_work = self._queued_work(now)
+        self._step_work = target.step_work() / 2 if target.in_flight else 0.0
+        self.new_items = [item.identifier for item in target.unencoded(cost.prompt, cost.hit)]
+        for item in target.needed_media(cost.prompt, cost.hit):
+            target.encoder.store(item.identifier, item.length)
+
+        target.in_flight += 1
+        target.booked_work += cost.prefill_work + cost.encode_work
+        self._booked_work = target.booked_work
+        target.peak_in_flight = max(target.peak_in_flight, target.in_flight)
+        target.queued_tokens += self._queued_tokens
+        target.context_tokens += tokens
+        target.prefilled_at = max(now, target.prefilled_at) + cost.prefill_s + cost.encode_s
+        target.prefills[self] = cost.prefill_s + cost.encode_s, target.prefilled_at
+        if demand.streamed:
+            target.starting += 1
+            target.starting_tokens += tokens
+
+    def first_token(self, now: float) -> None:
+        if not (self._open and self._starting):
+            return
+        self._leave_queue()
+        if self in self.target.prefills:
+            self.target.prefilled_at = now + self.target.end_prefill(self, True, now)
+        self._first_token_at = now
+
+    def close(self, served: bool, usage: Usage | None, now: float) -> None:
+        """`served` says that the engine computed the prompt, even if the client then left."""
+        if not self._open:
+            return
+        self._open = False
+        target = self.target
+        if not served:
+            for identifier in self.new_items:
+                target.encoder.remove(identifier)
+        elif self._is_timed:
+            self._learn(usage, now)
+        if self._starting:
+            self._leave_queue()
+        if self in target.prefills:
+            left_s = target.end_prefill(self, served, now)
+            target.prefilled_at = min(target.prefilled_at, now + left_s)
+        target.queued_tokens -= self._queued_tokens
+        target.in_flight -= 1
+        target.context_tokens -= self._cost.prompt.total_tokens
+        if not target.in_flight:
+            target.prefilled_at = -math.inf
+            if not target.foreign:
+                target.kv_correction = 0.0
+        self.forecast.close(served, now)
+
+    def _leave_queue(self) -> None:
+        target = self.target
+        target.queued_tokens -= self._queued_tokens
+        target.starting -= 1
+        target.starting_tokens -= self._cost.prompt.total_tokens
+        self._starting, self._queued_tokens = False, 0
+
+    def _queued_work(self, now: float) -> float:
+        pace = self._estimates.pace.prefill * self.target.slowdown.at(now)
+        return max(0.0, self.target.prefilled_at - now) / pace
+
+    def _learn(self, usage: Usage | None, now: float) -> None:
+        estimates, target, cost = self._estimates, self.target, self._cost
+        prefill, first_token_at = cost.prefill_work, self._first_token_at
+        if not cost.prompt.exact:
+            if usage is None:
+                return
+            cached = cost.hit.tokens if usage.cached_tokens is None else usage.cached_tokens
+            prefill = prefill_work(min(cached, usage.prompt_tokens), usage.prompt_tokens)
+        estimates.prefill_work += (prefill - estimates.prefill_work) / WINDOW_REPLIES
+        steps = 0.0
+        if usage and usage.output_tokens:
+            change = usage.output_tokens - estimates.output_tokens
+            estimates.output_tokens += change / WINDOW_REPLIES
+            steps = (usage.output_tokens - 1) * target.step_work()
+        # Later prompts stalled this reply, but for the part of them that is still to do.
+        stalls = max(0.0, target.booked_work - self._booked_work - self._queued_work(now))
+        start = Work(self._ahead_work + prefill, cost.encode_work, self._step_work, OVERHEAD_S)
+        # A wait for memory, for a seat or for others' traffic says nothing about speed.
+        was_admitted = target.blocked_at < self._sent_at - REPORT_INTERVAL_S
+        if first_token_at is not None:
+            if was_admitted:
+                estimates.learn(target.slowdown, start, first_token_at - self._sent_at, now)
+            if steps:
+                reply = Work(prefill=stalls, decode=steps)
+                estimates.learn(target.slowdown, reply, now - first_token_at, now)
+        elif was_admitted and usage and usage.output_tokens:
+            whole = start._replace(prefill=start.prefill + stalls, decode=start.decode + steps)
+            estimates.learn(target.slowdown, whole, now - self._sent_at, now)
 
 
 class QueueFullError(Exception):

@@ -66,7 +66,7 @@ class Layout:
     reads_cache: bool = True
     # A batch of prompts is represented by its longest; this counts the tokens of the others.
     sibling_tokens: int = 0
-    # The index's spelling of this layout, by block geometry. See cache/keys.py.
+    # The index's spelling of this layout, by block geometry. See cache/tree.py.
     keys: dict[tuple[int, int], bytes] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:

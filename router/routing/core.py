@@ -7,9 +7,8 @@ from router.cache.index import CacheIndex
 from router.fleet.backend import Rank
 from router.fleet.fleet import Fleet
 from router.layout.resolver import Lookup
-from router.policy.booking import Booking
 from router.policy.demand import Demand
-from router.policy.dispatcher import Dispatcher, Offer, QueueFullError
+from router.policy.dispatcher import Booking, Dispatcher, Offer, QueueFullError
 from router.policy.target import EngineReport
 from router.protocol.errors import ApiError
 from router.protocol.prompt import Prompt

@@ -9,7 +9,7 @@ from multidict import CIMultiDict
 from router.fleet.backend import Rank
 from router.fleet.health import Waiter
 from router.layout.resolver import FollowUp, Lookup
-from router.policy.booking import Booking
+from router.policy.dispatcher import Booking
 from router.protocol.apis import RESPONSES
 from router.protocol.replies import Usage, UsageScanner, opening_status, streamed_status
 from router.routing.job import Job

@@ -13,9 +13,8 @@ from router.fleet.backend import Rank
 from router.fleet.fleet import Fleet
 from router.fleet.health import StalledError
 from router.media.rewrite import Rewriter
-from router.policy.booking import Booking
 from router.policy.demand import Demand
-from router.policy.dispatcher import Dispatcher
+from router.policy.dispatcher import Booking, Dispatcher
 from router.protocol.apis import CHAT
 from router.protocol.prompt import TOKEN_BYTES, Layout, MediaItem, Prompt
 from router.protocol.replies import NO_ANSWER, whole_status

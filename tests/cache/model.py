@@ -5,8 +5,7 @@ from collections import Counter
 
 import msgpack
 
-from router.cache.forecast import Forecast
-from router.cache.index import CacheIndex
+from router.cache.index import CacheIndex, Forecast
 from router.engines.vllm.events import decode_batch
 from router.protocol.prompt import Layout, MediaItem, Prompt, pack_tokens
 from router.protocol.replies import Usage

@@ -5,8 +5,7 @@ import itertools
 from router.cache.index import CacheIndex
 from router.policy.demand import Demand
 from router.policy.dispatcher import Dispatcher
-from router.policy.estimates import OVERHEAD_S, prefill_work
-from router.policy.target import EngineReport, Target
+from router.policy.target import OVERHEAD_S, EngineReport, Target, prefill_work
 from router.protocol.prompt import Layout, MediaItem, Prompt, pack_tokens
 from router.protocol.replies import Usage
 

@@ -5,7 +5,7 @@ from pytest import approx
 
 from router.cache.events import BlockRemoved, BlockStored
 from router.policy.demand import Demand
-from router.policy.estimates import prefill_work
+from router.policy.target import prefill_work
 from router.protocol.prompt import Prompt
 from tests.policy.builder import BLOCK, Fleet, prompt, text
 

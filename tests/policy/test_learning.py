@@ -3,7 +3,7 @@ from random import Random
 import pytest
 from pytest import approx
 
-from router.policy.estimates import MIN_PACE, OVERHEAD_S, SLOWDOWN_LIFE_S, prefill_work
+from router.policy.target import MIN_PACE, OVERHEAD_S, SLOWDOWN_LIFE_S, prefill_work
 from router.protocol.prompt import Prompt
 from router.protocol.replies import Usage
 from tests.policy.builder import Fleet, prompt, text

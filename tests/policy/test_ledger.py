@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from router.cache.encoder import EncoderCache
-from router.policy import replication
+from router.policy import costs
 from router.protocol.prompt import Prompt
 from router.protocol.replies import Usage
 from tests.policy.builder import Fleet, text
@@ -67,7 +67,7 @@ def test_old_requests_of_a_backend_that_rejoined_do_not_touch_its_new_count():
 
 
 def test_what_is_remembered_of_past_prompts_is_bounded(monkeypatch):
-    monkeypatch.setattr(replication, "MAX_PREFIXES", 5)
+    monkeypatch.setattr(costs, "MAX_PREFIXES", 5)
     fleet, prefixes = Fleet(2), [text(1600) for _ in range(20)]
     for prefix in prefixes:
         fleet.serve(prefix)

@@ -7,12 +7,12 @@ from collections import Counter
 import aiohttp
 import pytest
 
-from router.cache.forecast import Forecast
+from router.cache.index import Forecast
 from router.cache.tree import Claim
 from router.layout.renderers import Render, RenderJob
 from router.layout.resolver import FollowUp
-from router.policy.booking import Booking
 from router.policy.demand import Demand
+from router.policy.dispatcher import Booking
 from router.protocol.request import Request
 from router.proxy.relay import Relay
 from router.routing.intake import Body

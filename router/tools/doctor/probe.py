@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import zmq.asyncio
 
-from router.cache.forecast import Forecast
-from router.cache.index import CacheIndex
+from router.cache.index import CacheIndex, Forecast
 from router.fleet.monitor import configure_cache
 from router.protocol.apis import CHAT, COMPLETIONS
 from router.protocol.prompt import Layout, Prompt

@@ -237,7 +237,8 @@ class Dispatcher:
         return prefill_work(0, tokens) * self.estimates.pace.prefill * target.slowdown.factor
 
     def _is_busy(self, target: Target, now: float) -> bool:
-        return target.busy_until(now, self.held > 0, self.estimates.pace.prefill) > now
+        is_holding = bool(self._queue.targets)
+        return target.busy_until(now, is_holding, self.estimates.pace.prefill) > now
 
     def _price(self, demand: Demand, targets: Sequence[Target], now: float) -> list[Cost]:
         groups: dict[Hashable, list[Target]] = {}
@@ -245,7 +246,7 @@ class Dispatcher:
             groups.setdefault(target.group, []).append(target)
         costs = []
         for group, members in groups.items():
-            prompt = demand.prompt_for(group)
+            prompt = demand.prompts.get(group) or demand.prompt_for(group)
             hits = self._index.match(prompt, [target.cache for target in members], now)
             priced = price(demand, prompt, members, hits, self.estimates, now)
             self._credits.apply(priced)

@@ -5,21 +5,25 @@ What they do not cover is estimated from the averages of earlier renders.
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from router.protocol.prompt import TOKEN_BYTES, Layout, Outline, Prompt
 
+# Bytes: about 16 million tokens, or the caches of some forty GPUs.
 MAX_MEMO_BYTES = 128 << 20
+# What the objects of an entry, a mark and a media item take beside the tokens.
 _ENTRY_BYTES, _MARK_BYTES, _MEDIA_BYTES = 1024, 100, 256
 # A dict whose keys turn over is rebuilt again and again. With all marks in one, that stops the loop
 # for tens of milliseconds, and malloc keeps the old 20 MiB table beside the new one.
 _SHARDS = 251
+# The weight of each render in an average, so that it follows about the last ten.
 _RATE = 0.1
-# Surprise hits are believed at once and forgotten slowly, since missing one costs a whole prefill.
+# The same for a gain. Missing a hit costs a whole prefill, so one is believed at once.
 _GAIN_RISE, _GAIN_FALL = 0.3, 0.03
 # A text render's time is a fixed part, and as much again for this many bytes.
 _TEXT_BYTES_PER_UNIT = 8192
-_UNMEASURED_UNIT_S = {False: 0.002, True: 0.02}
+# Bytes of text below which a prompt is mostly template, and says nothing of the text's density.
+_MIN_TYPICAL_BYTES = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -127,15 +131,11 @@ class Averages:
 
     tokens_per_byte: float = 0.25
     tokens_per_item: float = 1000.0
-    # The share of an overlap's tokens that really recur. Templates may rewrite earlier turns.
-    trust: float = 1.0
-    # The share of a prompt's unknown part that a render finds in some cache.
-    gain: float = 1.0
-    # The same for one that branches off a known prompt. It rises when conversations behind a shared
-    # system prompt come here midway: from another replica, or after a restart.
-    branch_gain: float = 0.0
-    text_unit_s: float | None = None
-    media_unit_s: float | None = None
+    # The share of a prompt's unknown part that a render finds in some cache, by source. That of an
+    # extension rises when conversations behind a known system prompt come here midway: from
+    # another replica, or after a restart.
+    gains: dict[str, float] = field(default_factory=lambda: {"skipped": 1.0, "extension": 0.0})
+    unit_s: dict[bool, float] = field(default_factory=dict)  # by whether a render has media
 
     def guess(self, outline: Outline, overlap: Overlap | None, request_key: int = 0) -> Prompt:
         text_bytes, items = outline.text_bytes, len(outline.media_at)
@@ -144,52 +144,30 @@ class Averages:
         rest = max(1, int(text_bytes * self.tokens_per_byte + items * self.tokens_per_item))
         if not overlap:
             return Prompt.unknown(rest)
-        known = int(overlap.tokens * self.trust)
-        return Prompt(overlap.layout, known, overlap.tokens + rest, False, request_key)
+        return Prompt(overlap.layout, overlap.tokens, overlap.tokens + rest, False, request_key)
 
     def render_seconds(self, outline: Outline) -> float:
-        """Low until it has been measured, so that it gets measured."""
-        has_media = bool(outline.media_at)
-        unit_s = self.media_unit_s if has_media else self.text_unit_s
-        return (unit_s or _UNMEASURED_UNIT_S[has_media]) * _units(outline)
+        """0 until it has been measured, so that it gets measured."""
+        return self.unit_s.get(bool(outline.media_at), 0.0) * _units(outline)
 
-    def is_measured(self, outline: Outline) -> bool:
-        return (self.media_unit_s if outline.media_at else self.text_unit_s) is not None
-
-    def learn_cost(self, outline: Outline, seconds: float) -> None:
-        unit_s = seconds / _units(outline)
-        if outline.media_at:
-            self.media_unit_s = _toward_typical(self.media_unit_s, unit_s)
-        else:
-            self.text_unit_s = _toward_typical(self.text_unit_s, unit_s)
-
-    def learn_shape(self, outline: Outline, overlap: Overlap | None, layout: Layout) -> None:
+    def learn(self, outline: Outline, layout: Layout, seconds: float) -> None:
+        items, unit_s = len(outline.media_at), seconds / _units(outline)
+        # By halves, so that a cold start or a stall is soon forgotten.
+        self.unit_s[items > 0] = (self.unit_s.get(items > 0, unit_s) + unit_s) / 2
         media_tokens = sum(item.length for item in layout.media)
-        if outline.media_at:
-            self.tokens_per_item += _RATE * (
-                media_tokens / len(outline.media_at) - self.tokens_per_item
-            )
-        if outline.text_bytes >= 256:  # below that it is mostly template
+        if items:
+            self.tokens_per_item += _RATE * (media_tokens / items - self.tokens_per_item)
+        if outline.text_bytes >= _MIN_TYPICAL_BYTES:
             density = (len(layout) + layout.sibling_tokens - media_tokens) / outline.text_bytes
             self.tokens_per_byte += _RATE * (density - self.tokens_per_byte)
-        if overlap and overlap.tokens:
-            recurred = min(1.0, shared_tokens(overlap.layout, layout) / overlap.tokens)
-            self.trust += _RATE * (recurred - self.trust)
 
-
-def learn_gain(known: float, seen: float) -> float:
-    return known + (_GAIN_RISE if seen > known else _GAIN_FALL) * (seen - known)
+    def learn_gain(self, source: str, share: float) -> None:
+        change = share - self.gains[source]
+        self.gains[source] += change * (_GAIN_RISE if change > 0 else _GAIN_FALL)
 
 
 def _units(outline: Outline) -> float:
     return len(outline.media_at) or 1 + outline.text_bytes / _TEXT_BYTES_PER_UNIT
-
-
-def _toward_typical(known: float | None, seen: float) -> float:
-    """Falls fast, as a renderer's first answers are slow; and one stall counts for little."""
-    if known is None:
-        return seen
-    return (known + seen) / 2 if seen < known else known + _RATE * (min(seen, 4 * known) - known)
 
 
 def shared_tokens(first: Layout, second: Layout) -> int:

@@ -1,13 +1,18 @@
 """Finds out as much of a request's layout as is worth the wait.
 
-    known (token ids, or in the memo)       route at once
-    has a media URL that is new             route at once, render once the engine has fetched it
-    one candidate                           route at once
-    continues a known request               route at once from the shared part, render behind
-    likely gain <= the render's cost        the same, from whatever it shares with a known one
-    otherwise                               wait for the render, up to a deadline
+    The request                                     Waits for       Is rendered behind
+    is token ids, or is in the memo                 nothing         no
+    continues one that is being rendered            that render     as the rows below say
+    has a media URL that is new                     nothing         once the engine has fetched it
+    has media for a prefix-LM model                 its render
+    has one candidate                               nothing         no
+    adds under MIN_NEW_SHARE to a known one         nothing         no
+    continues a known one from its end              nothing         yes
+    is likely to gain more than a render takes      its render
+    is any other                                    nothing         yes
 
-A sample of the requests that need no render gets one anyway, as a check.
+A sample of the requests that need no render gets one behind, as a check. bench/README.md says
+what each rule earns.
 """
 
 import asyncio
@@ -26,7 +31,7 @@ from router.cache.index import CacheIndex
 from router.engines.identity import Group
 from router.fleet.backend import Backend, Rank
 from router.fleet.fleet import Replicas, Route
-from router.layout.memo import Averages, Memo, Overlap, learn_gain, shared_tokens
+from router.layout.memo import Averages, Memo, Overlap, shared_tokens
 from router.layout.renderers import Render, Renderers, RenderJob, Urgency
 from router.policy.dispatcher import Booking
 from router.protocol.prompt import Layout, Outline, Prompt
@@ -34,23 +39,25 @@ from router.settings import RenderSettings
 
 SOURCES = ("rendered", "memo", "token_ids", "extension", "skipped", "awaited", "failed")
 
+# One request in this many, and at most one in this many seconds: the check must cost little.
 SAMPLE_EVERY, SAMPLE_GAP_S = 64, 1.0
-# A sample that is waited for also checks the index, but only a short wait is worth that.
-SAMPLE_WAIT_S = 0.05
-MIN_TRUST = 0.5
+# A late render counts against its server, so a deadline is this many usual render times,
+DEADLINE_RENDERS = 4
+# and at least these seconds: more before the first render, since a cold server is slow.
 MIN_DEADLINE_S, UNMEASURED_DEADLINE_S = 0.5, 2.0
-# A request that adds less than this share to a known one can leave its render to a later turn.
-MIN_NEW_SHARE = 1 / 16
-# Text is cheap enough to render behind from this share on, which settles its prediction.
-MIN_NEW_TEXT_SHARE = 1 / 32
+# Of a request's tokens. One that adds less cannot change the choice, so a later turn is rendered.
+MIN_NEW_SHARE = 1 / 32
 # What an item in an encoder's cache saves, as a share of computing its tokens.
 ENCODER_SHARE = 0.5
+# URLs, which bounds their memory. One that is forgotten only counts as new again.
 MAX_FETCHED_URLS = 100_000
-# By then the events of a request that has been answered are in.
+# Seconds after a reply, by when its events are in.
 LAST_LOOK_S = 0.25
+# Seconds between a stream's looks for its events, which bounds their cost.
 LOOK_EVERY_S = 1.0
+# Seconds for each output token on a slow engine, which announces a block only when it is full.
 SLOW_TOKEN_S = 0.1
-# Measured lag includes the difference between two clocks, which may be hours.
+# Seconds. Measured lag includes the difference between two clocks, which may be hours.
 LONGEST_LAG_S = 30.0
 
 
@@ -130,7 +137,7 @@ class Resolver:
         job.has_new_urls = not all(map(self._fetched.get, _urls_of(job)))
         lookup = self._estimate(group, outline, request.key)
         if lookup.source == "skipped" and has_choice and (earlier := self._extended(group, job)):
-            await earlier.wait(self._deadline_s(group, outline))
+            await earlier.wait(_deadline_s(self._averages[group], outline))
             lookup = self._estimate(group, outline, request.key)
             lookup.awaited_earlier = True
         if outline.media_urls and not self._settings.media_urls:
@@ -143,8 +150,11 @@ class Resolver:
             return lookup
         if self._always or must_fit:
             return await self._wait(job, replicas, lookup, None)
-        deadline_s = self._weigh(job, replicas, lookup, has_choice)
-        return await self._wait(job, replicas, lookup, deadline_s) if deadline_s else lookup
+        lookup.wants_render = self._is_sampled(now)
+        if has_choice and self._is_worth_waiting(job, replicas, lookup):
+            deadline_s = _deadline_s(self._averages[group], outline)
+            return await self._wait(job, replicas, lookup, deadline_s)
+        return lookup
 
     def _estimate(self, group: Group, outline: Outline, request_key: int) -> Lookup:
         overlap = self.memo.overlap(group, outline)
@@ -159,44 +169,24 @@ class Resolver:
             return None
         return next((endings[end] for end in endings.keys() & job.request.outline().digests), None)
 
-    def _deadline_s(self, group: Group, outline: Outline) -> float:
-        averages = self._averages[group]
-        least_s = MIN_DEADLINE_S if averages.is_measured(outline) else UNMEASURED_DEADLINE_S
-        return max(4 * averages.render_seconds(outline), least_s)
-
-    def _weigh(
-        self, job: RenderJob, replicas: Replicas, lookup: Lookup, has_choice: bool
-    ) -> float | None:
-        """How long to wait for a render, if at all."""
-        group = replicas.group
-        outline, averages, guess = job.request.outline(), self._averages[group], lookup.prompt
-        cost_s, deadline_s = averages.render_seconds(outline), self._deadline_s(group, outline)
-        if self._is_sampled(time.monotonic()):
-            lookup.wants_render = True
-            if cost_s < SAMPLE_WAIT_S and not outline.media_at:
-                return deadline_s
-        if not (has_choice and self._prefill_seconds):
-            return None
-        share = averages.gain
-        if lookup.source == "extension" and lookup.overlap and averages.trust >= MIN_TRUST:
-            new_share = 1 - lookup.overlap.tokens / guess.total_tokens
-            has_expired = lookup.overlap.text_bytes == outline.text_bytes
-            least_share = MIN_NEW_SHARE if outline.media_at else MIN_NEW_TEXT_SHARE
-            lookup.wants_render |= new_share >= least_share or has_expired
-            if lookup.overlap.is_whole or new_share < MIN_NEW_SHARE:
-                return None
-            share = averages.branch_gain
-        else:
-            lookup.wants_render = True
-            if (group, job.request.key) in self._renders:
-                share = 1.0  # its twin is about to be held somewhere
-        unknown_tokens = guess.total_tokens - guess.known_tokens
-        gain_s = share * self._prefill_seconds(replicas.ranks[0], unknown_tokens)
-        return (
-            max(deadline_s, gain_s)
-            if gain_s > cost_s or not averages.is_measured(outline)
-            else None
-        )
+    def _is_worth_waiting(self, job: RenderJob, replicas: Replicas, lookup: Lookup) -> bool:
+        """Also notes whether the request wants a render behind it."""
+        outline, averages = job.request.outline(), self._averages[replicas.group]
+        guess, overlap = lookup.prompt, lookup.overlap
+        new_tokens = guess.total_tokens - guess.known_tokens
+        if overlap and new_tokens < MIN_NEW_SHARE * guess.total_tokens:
+            # With no new text it is a repeat, whose media URLs have expired from the memo.
+            lookup.wants_render |= overlap.text_bytes == outline.text_bytes
+            return False
+        lookup.wants_render = True
+        if overlap and overlap.is_whole:
+            return False
+        # An identical request that is being rendered is about to be held somewhere.
+        is_repeat = (replicas.group, job.request.key) in self._renders
+        share = 1.0 if is_repeat else averages.gains[lookup.source]
+        assert self._prefill_seconds
+        gain_s = share * self._prefill_seconds(replicas.ranks[0], new_tokens)
+        return gain_s >= averages.render_seconds(outline)
 
     def _is_sampled(self, now: float) -> bool:
         self._unsampled += 1
@@ -256,38 +246,37 @@ class Resolver:
         group = replicas.group
         outline, averages = job.request.outline(), self._averages[group]
         self._render_s.labels("media" if outline.media_at else "text").observe(render.seconds)
-        averages.learn_cost(outline, render.seconds)
-        averages.learn_shape(outline, before.overlap, layout)
+        averages.learn(outline, layout, render.seconds)
         if self._always and not outline.media_urls:  # whose next turn may not wait
             return
         lasts_s = self._settings.media_url_ttl_s if outline.media_urls else math.inf
         self.memo.put(group, job.request.key, outline, layout, time.monotonic() + lasts_s)
         others = [rank for rank in replicas.ranks if rank not in render.sent_to]
-        if not others:
-            return
-        whole, guess = Prompt.whole(layout), before.prompt
-        if before.source == "skipped" or averages.trust < MIN_TRUST:
-            averages.gain = learn_gain(averages.gain, self._share_found(guess, whole, others))
-        elif before.overlap and not before.overlap.is_whole:
-            # From the true fork, or the estimate's own error would pass for a gain.
-            shared = shared_tokens(before.overlap.layout, layout)
-            found = self._share_found(Prompt(layout, shared, len(layout), False), whole, others)
-            averages.branch_gain = learn_gain(averages.branch_gain, found)
+        is_known = before.source == "memo" or (before.overlap and before.overlap.is_whole)
+        if others and not is_known:
+            averages.learn_gain(before.source, self._share_found(before.prompt, layout, others))
 
-    def _share_found(self, guess: Prompt, whole: Prompt, ranks: list[Rank]) -> float:
+    def _share_found(self, guess: Prompt, layout: Layout, ranks: list[Rank]) -> float:
         """How much of what the guess did not know one of the ranks holds."""
+        # From the true fork, or the estimate's own error would pass for a gain.
+        shared, whole = shared_tokens(guess.layout, layout), Prompt.whole(layout)
+        guess = Prompt(layout, shared, len(layout), False)
         caches, now = [rank.cache for rank in ranks], time.monotonic()
         known, found = (self._index.match(prompt, caches, now) for prompt in (guess, whole))
         gained = 0.0
         for rank, part, full in zip(ranks, known, found, strict=True):
             encoded_tokens = sum(
                 item.length
-                for item in whole.layout.media
-                if item.offset >= max(full.tokens, guess.known_tokens)
-                and item.identifier in rank.encoder
+                for item in layout.media
+                if item.offset >= max(full.tokens, shared) and item.identifier in rank.encoder
             )
             gained = max(gained, full.tokens - part.tokens + ENCODER_SHARE * encoded_tokens)
-        return min(1.0, gained / max(1, whole.total_tokens - guess.known_tokens))
+        return min(1.0, gained / max(1, whole.total_tokens - shared))
+
+
+def _deadline_s(averages: Averages, outline: Outline) -> float:
+    usual_s = averages.render_seconds(outline)
+    return max(DEADLINE_RENDERS * usual_s, MIN_DEADLINE_S) if usual_s else UNMEASURED_DEADLINE_S
 
 
 def _urls_of(job: RenderJob) -> list[int]:
@@ -335,8 +324,9 @@ class FollowUp:
         lookup, job, behind = self._lookup, self._job, self._resolver.behind
         is_needed = bool(self._rank.cache.orphans) and not lookup.prompt.exact
         if job and may_start and lookup.may_render and (is_needed or lookup.wants_render):
-            urgency, busy = Urgency.NEEDED if is_needed else Urgency.OPTIONAL, self._rank.backend
-            render = self._resolver.start_render(job, self._replicas, lookup, urgency, busy)
+            render = self._resolver.start_render(
+                job, self._replicas, lookup, Urgency.OPTIONAL, self._rank.backend
+            )
             lookup.wants_render = False
             if isinstance(render, str):
                 behind["shed"] += not lookup.was_shed

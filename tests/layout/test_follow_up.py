@@ -11,10 +11,9 @@ from tests.support.waiting import eventually, more_probes
 TOKEN = b"data: {}\n\n"
 
 
-@pytest.fixture(autouse=True)
-def render_behind_each(monkeypatch):
+@pytest.fixture
+def first_is_sampled(monkeypatch):
     monkeypatch.setattr("router.layout.resolver.SAMPLE_EVERY", 1)
-    monkeypatch.setattr("router.layout.resolver.SAMPLE_GAP_S", 0.0)
 
 
 def with_url(backend, number, **fields):
@@ -24,7 +23,7 @@ def with_url(backend, number, **fields):
 
 async def test_a_url_is_rendered_only_after_the_first_token(start_backend, start_router):
     backend = await start_backend()
-    router = await start_router(backend)
+    router = await start_router(backend, mode="always")
     begin, finish = asyncio.Event(), asyncio.Event()
     backend.script("generate", stream(begin, TOKEN, finish, TOKEN))
 
@@ -41,7 +40,7 @@ async def test_a_url_is_rendered_only_after_the_first_token(start_backend, start
 
 async def test_a_url_that_the_engine_refused_is_not_rendered(start_backend, start_router):
     backend = await start_backend()
-    router = await start_router(backend)
+    router = await start_router(backend, mode="always")
     backend.script("generate", answer(422))
 
     assert (await router.post(with_url(backend, 0))).status == 422
@@ -55,7 +54,7 @@ async def test_a_url_that_the_engine_refused_is_not_rendered(start_backend, star
 )
 async def test_renders_of_used_up_urls_blame_no_renderer(start_backend, start_router, failure):
     backend = await start_backend()
-    router = await start_router(backend, render={"timeout_s": 0.05})
+    router = await start_router(backend, mode="always", render={"timeout_s": 0.05})
     backend.always["render"] = failure
 
     for number in range(1, 9):
@@ -70,7 +69,7 @@ async def test_renders_of_used_up_urls_blame_no_renderer(start_backend, start_ro
 
 @pytest.mark.parametrize("streamed", [False, True])
 async def test_a_render_after_the_reply_settles_its_prediction(
-    start_backend, start_router, streamed
+    start_backend, start_router, first_is_sampled, streamed
 ):
     backend = await start_backend()
     router = await start_router(backend)
@@ -93,7 +92,9 @@ async def test_a_render_after_the_reply_settles_its_prediction(
     assert {sums[f"{name}_cached_tokens"] for name in ("best", "predicted", "actual")} == {hit}
 
 
-async def test_without_its_render_an_estimate_is_still_counted(start_backend, start_router):
+async def test_without_its_render_an_estimate_is_still_counted(
+    start_backend, start_router, first_is_sampled
+):
     backend = await start_backend()
     router = await start_router(backend)
     backend.always["render"] = answer(500)

@@ -3,7 +3,7 @@ import math
 import random
 import tracemalloc
 
-from router.layout.memo import Memo, learn_gain, shared_tokens
+from router.layout.memo import Averages, Memo, shared_tokens
 from router.protocol.prompt import Layout, MediaItem, Outline, pack_tokens
 from router.protocol.request import Caller, read_request
 from tests.support.prompts import CHAT, chat, media_part, text_part, words
@@ -89,11 +89,19 @@ def test_an_overlap_ends_with_the_last_shared_image():
 
 
 def test_surprise_hits_are_believed_at_once_and_forgotten_slowly():
-    gain = 1.0
+    averages = Averages()
     for _ in range(100):
-        gain = learn_gain(gain, 0)
-    assert 0.01 < gain < 0.1
-    assert learn_gain(gain, 1) > 0.3
+        averages.learn_gain("skipped", 0)
+    assert 0.01 < averages.gains["skipped"] < 0.1
+    averages.learn_gain("skipped", 1)
+    assert averages.gains["skipped"] > 0.3
+
+
+def test_a_cold_renderers_first_answer_is_soon_forgotten():
+    averages, outline = Averages(), read(chat([media_part("AAAA")])).outline()
+    for seconds in (5.0, *[0.04] * 7):
+        averages.learn(outline, Layout(tokens(10)), seconds)
+    assert 0.04 < averages.render_seconds(outline) < 0.08
 
 
 def test_shared_tokens():

@@ -152,8 +152,9 @@ class Averages:
 
     def learn(self, outline: Outline, layout: Layout, seconds: float) -> None:
         items, unit_s = len(outline.media_at), seconds / _units(outline)
-        # By halves, so that a cold start or a stall is soon forgotten.
-        self.unit_s[items > 0] = (self.unit_s.get(items > 0, unit_s) + unit_s) / 2
+        # It falls by halves, since a cold server is slow, and rises slowly, since bursts queue.
+        usual_s = self.unit_s.get(items > 0, unit_s)
+        self.unit_s[items > 0] = usual_s + (unit_s - usual_s) * (_RATE if unit_s > usual_s else 0.5)
         media_tokens = sum(item.length for item in layout.media)
         if items:
             self.tokens_per_item += _RATE * (media_tokens / items - self.tokens_per_item)

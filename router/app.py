@@ -128,7 +128,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     )
 
     metrics = RouterMetrics(stats, fleet, resolver, dispatcher, intake.memory, decoder, discovery)
-    warnings = [intake.warnings, renderers.warnings, *([decoder.warnings] if decoder else [])]
+    warnings = [intake.warnings, *([decoder.warnings] if decoder else [])]
     state = State(fleet, renderers, dispatcher, discovery, stats, warnings)
     names = [*settings.admin_names, settings.admin_host.lower()]
     pages = Admin(
@@ -147,6 +147,7 @@ async def _tidy(fleet: Fleet, index: CacheIndex, upstream: Upstream, stats: Stat
         index.expire(now := time.monotonic())
         for rank in fleet.ranks:
             rank.cache.expire(now)
+            rank.content_cache.expire(now)
 
 
 def _descriptor_limit() -> int:

@@ -15,6 +15,7 @@ from router.routing.stats import BackendStats, Stats
 
 Json = dict[str, Any]
 _HITS = ("best_cached_tokens", "predicted_cached_tokens")
+_COUNTED = ("queried_tokens", "hit_tokens")
 _SUMS = ("requests", "predicted_requests", "prompt_tokens", *_HITS)
 
 
@@ -35,7 +36,7 @@ class State:
             "renderers": list(map(self._render_server, self.fleet.render_servers.values())),
             "warnings": [*own, *self.discovery.warnings],
             "queued_requests": self.dispatcher.held,
-            "totals": _totals(self.stats.backends.values()),
+            "totals": _totals(self.stats.backends.values(), self.fleet.ranks),
             "decisions_need_key": tenant == "",
             "decisions": [
                 {
@@ -62,6 +63,7 @@ class State:
 
     def _rank(self, rank: Rank) -> Json:
         backend = rank.backend
+        cache = max(rank.cache, rank.content_cache, key=lambda one: one.table.blocks)
         return {
             "url": backend.url,
             "rank": rank.number,
@@ -70,22 +72,24 @@ class State:
             "version": backend.identity.version,
             "models": backend.model_names,
             "events": rank.stream.state,
-            "block_size": rank.cache.geometry.block_tokens,
-            "blocks": rank.cache.table.blocks,
+            "levels": backend.levels,
+            "block_size": cache.geometry.block_tokens,
+            "blocks": cache.table.blocks,
             "capacity_blocks": rank.cache.capacity_blocks if rank.tells_capacity else None,
             "in_flight": rank.in_flight,
             "queued_tokens": rank.queued_tokens,
             "engine": asdict(rank.report) if rank.report else None,
-            "totals": _totals([self.stats.backends[backend.url]]),
+            "totals": _totals([self.stats.backends[backend.url]], backend.ranks.values()),
             "warnings": list(backend.warnings.values()),
         }
 
 
-def _totals(every: Collection[BackendStats]) -> Json:
+def _totals(every: Collection[BackendStats], ranks: Collection[Rank]) -> Json:
     total = BackendStats.sum_of(every)
     return {
         "served": {name: total.served[name] for name in _SUMS},
         "verified": {name: total.verified[name] for name in (*_SUMS, "actual_cached_tokens")},
+        "engines": {name: sum(rank.counted[name] for rank in ranks) for name in _COUNTED},
         "exact_checked": total.checked["exact"],
         "exact_matched": total.matched["exact"],
         "mismatches": dict(total.mismatches),
@@ -94,7 +98,7 @@ def _totals(every: Collection[BackendStats]) -> Json:
 
 def describe_choice(chosen: Offer, offers: Sequence[Offer], render_failure: str | None) -> Json:
     return {
-        "prompt_tokens": chosen.prompt.total_tokens if chosen.prompt.known_tokens else None,
+        "prompt_tokens": None if chosen.prompt.layout.is_content else chosen.prompt.total_tokens,
         "chosen": cast(Rank, chosen.target).backend.url,
         "render_failure": render_failure,
         "backends": [

@@ -47,6 +47,8 @@ class BackendCache:
         self.capacity_blocks = DEFAULT_CAPACITY_BLOCKS
         self.skipped: Counter[str] = Counter()
         self.adoptions = 0
+        self.remembered_blocks = 0  # ever credited without an event
+        self.history_share = 1.0  # of the capacity, while there are no events: see turnover.py
         self.generation = 0  # grows whenever the credit is dropped
         self.claims: set[Claim] = set()  # those that count as held
         self._use_geometry(Geometry(DEFAULT_BLOCK_TOKENS))
@@ -160,12 +162,12 @@ class BackendCache:
     def enforce_bounds(self) -> None:
         table = self.table
         table.trim()
-        if table.blocks > self.capacity_blocks:
-            # Events know better than our idea of the eviction order, so they get some slack.
-            slack = self.capacity_blocks // 4 if self.follows_events else 0
-            table.shrink_to(self.capacity_blocks + slack)
-        if table.places > 2 * self.capacity_blocks:
-            table.drop_fragments(2 * self.capacity_blocks)
+        # Events know better than our idea of the eviction order, so they get some slack.
+        limit = int(self.capacity_blocks * (1.25 if self.follows_events else self.history_share))
+        if table.blocks > limit:
+            table.shrink_to(limit)
+        if table.places > (most := 2 * max(limit, self.capacity_blocks)):
+            table.drop_fragments(most)
 
     def expire(self, now: float) -> None:
         self.orphans.expire(now)
@@ -364,7 +366,9 @@ class BackendCache:
     def vouch(self, layout: Layout, blocks: int, last_hash: EngineHash | None = None) -> None:
         """Credits leading blocks that the engine is known to have, though no event said so."""
         key, groups = layout_key(layout, self.geometry), self.active_groups
+        before = self.table.blocks
         holding, position = place = self.table.infer(key, blocks)
+        self.remembered_blocks += self.table.blocks - before
         former = holding.hashes[position]
         if last_hash is None and groups and former is None:
             last_hash = _DummyHash(xxhash.xxh3_128_digest(key[: blocks * self.table.tree.width]))
@@ -377,6 +381,12 @@ class BackendCache:
             needed = group.needed(hashes, self.geometry.block_tokens)
             missing = [one for one in needed if one is not None and one not in group.on_gpu]
             group.on_gpu.add(missing, 2 * self.capacity_blocks)
+
+    def remember(self, layout: Layout) -> None:
+        """For a history: the engine has computed this."""
+        if self.enabled and (blocks := self.geometry.full_blocks(len(layout))):
+            self.vouch(layout, blocks)
+            self.enforce_bounds()
 
     def revoke(self, path: Path, first: int, gpu_stop: int, stop: int, since: int) -> None:
         """Takes back the credit for blocks that no tier of the engine had at `since`."""

@@ -3,13 +3,14 @@
 import enum
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
 from router.cache.events import EncoderBatch, Event
 from router.protocol.apis import Api
 from router.protocol.prompt import Layout
+from router.protocol.request import Request
 from router.upstream import ShortageError, UnreachableError
 
 Get = Callable[[str], Awaitable[tuple[int, bytes]]]
@@ -29,6 +30,10 @@ class RankMetrics:
     kv_usage: float = 0.0
     awake: bool = True
     progress: float = 0.0  # changes with every step
+    # Counters of tokens: looked up in the prefix cache, found there, and generated.
+    queried: float | None = None
+    hit: float = 0.0
+    generated: float = 0.0
 
 
 @dataclass(slots=True)
@@ -44,6 +49,15 @@ class CacheConfig:
     blocks: int | None  # of all ranks together
     prefix_caching: bool
     speculates: bool
+
+
+class LayoutRoute(NamedTuple):
+    """A way to have a request's layout made. An engine lists the best first."""
+
+    level: str  # "render", or "tokenize", which knows neither media nor salts
+    path: str
+    fields: Mapping[str, Any]  # to add to the client's own
+    parse: Callable[[bytes, str | None], Layout]  # gets the adapter too, and raises ValueError
 
 
 class Handover(msgspec.Struct):
@@ -72,6 +86,7 @@ class Engine(Protocol):
     NAME: str
     RANK_HEADER: str  # which selects a data-parallel rank
     ADVICE: Mapping[str, str]  # a warning with its cure, by topic
+    FLAGS: Mapping[str, str]  # the one that gives the best level of "layouts", "cache" and "checks"
 
     async def version(self, get: Get) -> str | None: ...
     async def event_sources(self, get: Get, host: str) -> dict[int, EventSource] | None: ...
@@ -82,8 +97,7 @@ class Engine(Protocol):
     def decode_encoder_batch(self, payload: bytes) -> EncoderBatch | None: ...
     def batch_time(self, payload: bytes) -> float | None: ...
 
-    def render_request(self, api: Api, model: str | None) -> tuple[str, dict[str, Any]]: ...
-    def parse_layout(self, reply: bytes, adapter: str | None) -> Layout: ...
+    def layout_routes(self, api: Api, request: Request) -> Sequence[LayoutRoute]: ...
     def diagnose(self, status: int, reply: bytes) -> Failure: ...
     def obeys_rank_header(self, api: Api | None, version: str | None) -> bool: ...
 

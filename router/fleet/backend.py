@@ -2,12 +2,17 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from router.cache.backend import BackendCache
 from router.cache.index import CacheIndex
+from router.cache.turnover import Turnover
+from router.engines.base import RankMetrics
 from router.engines.identity import Identity
-from router.fleet.health import Health
+from router.fleet.health import Breaker, Health
+from router.fleet.levels import COSTS, LEVELS, cure
 from router.fleet.subscriber import StreamStatus
 from router.log import Warnings
 from router.policy.target import Target
@@ -24,12 +29,41 @@ class Rank(Target):
     pin: str | None = None  # the header value that selects it, if there is a choice
     awake: bool = True
     tells_capacity: bool = False
-    progress: float = 0.0  # as its metrics last showed it
+    figures: RankMetrics = field(default_factory=RankMetrics)  # as last scraped
+    counted: Counter[str] = field(default_factory=Counter)  # its counters' rise since we joined
+    content_cache: BackendCache
+    turnovers: tuple[Turnover, Turnover]
     stream: StreamStatus = field(default_factory=StreamStatus)
 
     @property
     def is_up(self) -> bool:
         return self.available and not self.health.is_ejected
+
+    def take_figures(self, figures: RankMetrics) -> None:
+        before, self.figures, self.awake = self.figures, figures, figures.awake
+        self.health.has_progressed |= figures.progress != before.progress
+        if before.queried is not None and (queried := (figures.queried or 0) - before.queried) >= 0:
+            hit = max(0.0, figures.hit - before.hit)
+            self.counted.update(queried_tokens=int(queried), hit_tokens=int(hit))
+            if (written := queried - hit + figures.generated - before.generated) > 0:
+                self.note_written(written)
+        # Sleep empties the cache, but the event that says so waits for the next step. Until then
+        # a replay brings the old blocks back, so clearing once is not enough.
+        if not self.awake:
+            self.cache.clear_gpu()
+            self.forget_history()
+
+    def note_written(self, tokens: float) -> None:
+        """What the engine has added to its cache, by which its histories age."""
+        for turnover in self.turnovers:
+            turnover.note(tokens)
+
+    def forget_history(self) -> None:
+        """A subscriber notices a restart by itself, and may have followed the new engine since."""
+        self.encoder.clear()
+        self.content_cache.reset()
+        if not self.cache.has_events:
+            self.cache.reset()
 
 
 class Backend:
@@ -52,6 +86,8 @@ class Backend:
         # If it checks keys: one that it has accepted, and its reply to /v1/models for that.
         self.authorization: str | None = None
         self.listing = b""
+        self.levels: dict[str, str | None] = dict.fromkeys(LEVELS)  # None until it has shown
+        self.missing_routes: dict[str, Breaker] = {}  # by path
         self.ranks: dict[int, Rank] = {}
         self._index = index
         self._on_change = on_change
@@ -68,6 +104,12 @@ class Backend:
 
     def advise(self, topic: str, holds: bool = True, *details: object) -> None:
         self.warnings.warn(topic, self.engine.ADVICE[topic].format(*details), holds)
+
+    def set_level(self, of: str, level: str | None, lacks_flag: bool = True) -> None:
+        self.levels[of] = level
+        self.warnings.pop(of, None)
+        if level in COSTS and lacks_flag and of in self.engine.FLAGS:
+            self.warnings.warn(of, f"{COSTS[level]}. {cure(self.engine, of)}")
 
     def note_unreachable(self) -> None:
         """Whatever listens there next may be another engine, so it is identified before use."""
@@ -92,12 +134,21 @@ class Backend:
         for rank in before.values():
             rank.available = False
             rank.cache.reset()
+            rank.content_cache.reset()
         self.update(changed=True)
 
     def _rank(self, number: int) -> Rank:
         health = Health(self.warnings, f"rank {number}")
-        cache = self._index.add_backend()
-        return Rank(cache, available=False, backend=self, number=number, health=health)
+        cache, by_content = self._index.add_backend(), self._index.add_backend()
+        return Rank(
+            cache,
+            available=False,
+            backend=self,
+            number=number,
+            health=health,
+            content_cache=by_content,
+            turnovers=(Turnover(cache), Turnover(by_content)),
+        )
 
     def update(self, changed: bool = False) -> None:
         """Call it after any change that may move a route."""

@@ -38,7 +38,8 @@ class StalledError(Exception):
 class Breaker:
     """Keeps traffic from a server whose last requests all failed, for longer each time."""
 
-    def __init__(self) -> None:
+    def __init__(self, longest_pause_s: float = LONGEST_PAUSE_S) -> None:
+        self._longest_pause_s = longest_pause_s
         self.succeed()
 
     def succeed(self) -> None:
@@ -52,7 +53,7 @@ class Breaker:
         self.is_open = self._strikes >= STRIKES
         if self.is_open and (now := time.monotonic()) >= self.paused_until:
             self.paused_until = now + self._pause_s
-            self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)
+            self._pause_s = min(2 * self._pause_s, self._longest_pause_s)
 
 
 @dataclass(slots=True, eq=False)

@@ -182,7 +182,8 @@ class Monitor:
                 self._take(metrics, asked_at)
             if config := identity.engine.parse_cache_config(page or b""):
                 for rank in backend.ranks.values():
-                    configure_cache(rank.cache, config, max(len(backend.ranks), len(metrics.ranks)))
+                    for cache in (rank.cache, rank.content_cache):
+                        configure_cache(cache, config, max(len(backend.ranks), len(metrics.ranks)))
                     rank.tells_capacity = bool(config.blocks)
             await self._follow()
             return self._advise(caches=not config or config.prefix_caching)
@@ -211,14 +212,13 @@ class Monitor:
 
     def _note_restart(self, rank: Rank) -> None:
         rank.encoder.clear()
+        rank.content_cache.reset()
         self._backend.recheck.set()
 
     def _forget_history(self) -> None:
-        """A subscriber notices a restart by itself, and may have followed the new engine since."""
+        self._backend.missing_routes.clear()
         for rank in self._backend.ranks.values():
-            rank.encoder.clear()
-            if not rank.cache.has_events:
-                rank.cache.reset()
+            rank.forget_history()
 
     def _advise(self, caches: bool) -> None:
         backend, overdue_at = self._backend, time.monotonic() - CONNECT_PATIENCE_S
@@ -232,7 +232,9 @@ class Monitor:
         )
         generates = backend.settings.role != "encode"
         backend.advise("caching", generates and not caches)
-        backend.advise("events", generates and caches and not self._sources)
+        level = ("events" if self._sources else "history") if generates and caches else None
+        if level != backend.levels["cache"]:
+            backend.set_level("cache", level)
         dead = [
             source.endpoint
             for number, source in self._sources.items()
@@ -264,13 +266,7 @@ class Monitor:
         for number, rank in backend.ranks.items():
             rank.health.shows_progress = number in metrics.ranks
             if figures := metrics.ranks.get(number):
-                rank.health.has_progressed |= figures.progress != rank.progress
-                rank.progress, rank.awake = figures.progress, figures.awake
-                # Sleep empties the cache, but the event that says so waits for the next step.
-                # Until then a replay brings the old blocks back, so clearing once is not enough.
-                if not rank.awake:
-                    rank.cache.clear_gpu()
-                    rank.encoder.clear()
+                rank.take_figures(figures)
                 report = EngineReport(figures.running, figures.waiting, figures.kv_usage)
                 self._on_report(rank, report)
         backend.update(is_renamed)
@@ -278,6 +274,7 @@ class Monitor:
     def _start_over(self) -> None:
         self._forget_history()
         self._backend.warnings.clear()  # most are cured by a restart with other flags
+        self._backend.levels = dict.fromkeys(self._backend.levels)
         for number, rank in self._backend.ranks.items():
             rank.health.reset()
             # A subscription from the last engine's time is dead, though a proxy may keep it open.

@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import enum
+import functools
+import itertools
 import time
+from collections import defaultdict
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +16,8 @@ from router.engines.base import Failure
 from router.engines.identity import Group
 from router.fleet.backend import Backend, Rank
 from router.fleet.fleet import Fleet, Replicas
-from router.fleet.health import Breaker
+from router.fleet.health import STRIKES, Breaker
+from router.fleet.levels import LEVELS
 from router.log import Warnings
 from router.media.rewrite import Rewriter
 from router.protocol.apis import Api
@@ -26,7 +30,7 @@ from router.upstream import ReplyTooLargeError, ShortageError, UnreachableError,
 _RENDERERS_FAULTS = ("timeout", "unreachable", "error", "bad_reply", "too_large")
 FAILURES = (*_RENDERERS_FAULTS, "no_route", "rejected", "busy", "circuit_open")
 TEXT_SLOTS, MEDIA_SLOTS = 16, 4
-MISSING_ROUTE_PAUSE_S = 10.0
+MISSING_ROUTE_PAUSE_S = 600.0  # the longest; a restart, which may bring the route, ends it
 WRONG_REFUSALS_TO_WARN, SUCCESSES_TO_FORGET = 3, 100
 
 
@@ -65,7 +69,6 @@ class Lane:
 class RendererState:
     text: Lane = field(default_factory=lambda: Lane(TEXT_SLOTS, "render text"))
     media: Lane = field(default_factory=lambda: Lane(MEDIA_SLOTS, "render media"))
-    lacks_until: dict[Api, float] = field(default_factory=dict)
     wrong_refusals: int = 0  # of requests that an engine then served
     successes: int = 0  # since the last of those
 
@@ -75,13 +78,14 @@ Slot = tuple[Backend, RendererState, Lane]
 
 class Renderers:
     def __init__(self, fleet: Fleet, upstream: Upstream, timeout_s: float) -> None:
-        self.warnings = Warnings("The renderers")
         self.upstream = upstream
         self.timeout_s = timeout_s
         self.tasks: set[asyncio.Task[Layout | str]] = set()
         self._fleet = fleet
         self._states: WeakKeyDictionary[Backend, RendererState] = WeakKeyDictionary()
         self._unmatched: dict[Group, Warnings] = {}
+        # What the last render achieved: by group, and then by API and whether it had media.
+        self._levels: defaultdict[Group, dict[tuple[Api, bool], str]] = defaultdict(dict)
         self._turn = 0
 
     async def close(self) -> None:
@@ -90,12 +94,37 @@ class Renderers:
     def state_of(self, server: Backend) -> RendererState:
         return self._states.get(server) or self._states.setdefault(server, RendererState())
 
+    def is_failing(self, job: RenderJob, group: Group) -> bool:
+        """Whether the last request of its kind got no layout."""
+        return self._levels[group].get(_kind(job)) == "content"
+
+    def note_level(self, replicas: Replicas, kind: tuple[Api, bool], level: str) -> None:
+        """A group's level is the best that any kind of request gets."""
+        levels = self._levels[replicas.group]
+        levels[kind] = level
+        best = min(levels.values(), key=LEVELS["layouts"].index)
+        for backend in replicas.backends:
+            if backend.levels["layouts"] != best:  # if renders fail, another warning says why
+                lacks_flag = any(one.missing_routes for one in replicas.backends)
+                backend.set_level("layouts", best, lacks_flag)
+
+    def note_wrong_layouts(self, backend: Backend, request: Request, api: Api) -> None:
+        """A tokenize route may skip what the engine does for some models. Content does better."""
+        if backend.levels["layouts"] == "tokenize":
+            alike = [one for one in self._fleet.backends.values() if one.group == backend.group]
+            for one, route in itertools.product(alike, backend.engine.layout_routes(api, request)):
+                _pause(one, route.path, for_long=True)
+
     def start(
         self, job: RenderJob, replicas: Replicas, urgency: Urgency, avoid: Backend | None = None
     ) -> "Render | str":
         """Or one of FAILURES."""
         slot = self.choose(job, replicas, urgency, avoid)
-        return slot if isinstance(slot, str) else Render(self, job, replicas, slot, urgency)
+        if not isinstance(slot, str):
+            return Render(self, job, replicas, slot, urgency)
+        if slot != "busy":
+            self.note_level(replicas, _kind(job), "content")
+        return slot
 
     def choose(
         self, job: RenderJob, replicas: Replicas, urgency: Urgency, avoid: Backend | None
@@ -103,19 +132,14 @@ class Renderers:
         """The least loaded lane, and not on `avoid` if there is a choice. Or why there is none."""
         now, has_media = time.monotonic(), bool(job.request.outline().media_at)
         servers = [one for one in self._serving(replicas) if one not in job.refused_by]
-        states = zip(servers, map(self.state_of, servers), strict=True)
-        slots = [
-            (server, state, state.media if has_media else state.text)
-            for server, state in states
-            if now >= state.lacks_until.get(job.api, 0.0)
-        ]
         if not servers:
             return "unreachable"
-        if not slots:
-            engine, url = servers[0].engine, replicas.backends[0].url
-            advice = engine.ADVICE["no render"].format(url, engine.render_request(job.api, None)[0])
-            self.warnings.warn(f"{job.api.name} in {replicas.group}", advice)
+        routes = servers[0].engine.layout_routes(job.api, job.request)
+        offering = ([one for one in servers if _offers(one, route.path, now)] for route in routes)
+        if not (servers := next(filter(None, offering), [])):
             return "no_route"
+        states = zip(servers, map(self.state_of, servers), strict=True)
+        slots = [(one, state, state.media if has_media else state.text) for one, state in states]
         self._turn = first = (self._turn + 1) % len(slots)
         working = []
         for slot in slots[first:] + slots[:first]:
@@ -174,6 +198,7 @@ class Render:
         self._lane.load += 1
         self._waiters = self._refused_with = 0
         self._may_strike = False
+        self._note_level = functools.partial(renderers.note_level, replicas, _kind(job))
         self.task = asyncio.create_task(self._run(job, replicas, urgency))
         self.task.add_done_callback(self._tidy)
         renderers.tasks.add(self.task)
@@ -209,6 +234,7 @@ class Render:
     def blame_if_rejected(self, result: Layout | str) -> None:
         """For a request that an engine has served, so that the client was not at fault."""
         if result == "rejected" and not self.is_excused:
+            self._note_level("content")
             self._state.wrong_refusals, self._state.successes = self._state.wrong_refusals + 1, 0
             if self._state.wrong_refusals >= WRONG_REFUSALS_TO_WARN:
                 self._server.advise("render refuses", True, self._refused_with)
@@ -219,7 +245,7 @@ class Render:
             self._lane.breaker.fail()
             self._server.warnings.warn(
                 self._lane.topic,
-                "fails to render, or is too slow, so requests are routed by load until it "
+                "fails to render, or is too slow, so requests are routed by content until it "
                 "recovers. See its log, or add render servers with --render.",
                 self._lane.breaker.is_open,
             )
@@ -234,7 +260,7 @@ class Render:
                 result = await self._ask(job, replicas)
                 self.seconds = time.monotonic() - started_at
         if isinstance(result, Layout):
-            self._note_success(job, replicas)
+            self._note_success()
         elif result in _RENDERERS_FAULTS:
             self._strike()
         if urgency and result in ("unreachable", "no_route"):
@@ -244,9 +270,11 @@ class Render:
                 self._server, self._state, self._lane = slot
                 self._lane.load += 1
                 return await self._run(job, replicas, None)
+        if result == "no_route" or (result in _RENDERERS_FAULTS and not self.is_excused):
+            self._note_level("content")
         return result
 
-    def _note_success(self, job: RenderJob, replicas: Replicas) -> None:
+    def _note_success(self) -> None:
         state, warnings = self._state, self._server.warnings
         self._lane.breaker.succeed()
         warnings.pop(self._lane.topic, None)
@@ -256,18 +284,19 @@ class Render:
         if state.successes == SUCCESSES_TO_FORGET:
             state.wrong_refusals = 0
             warnings.pop("render refuses", None)
-        if self._renderers.warnings:
-            self._renderers.warnings.pop(f"{job.api.name} in {replicas.group}", None)
 
     async def _ask(self, job: RenderJob, replicas: Replicas) -> Layout | str:
-        server, rewriter = self._server, job.rewriter
+        server, rewriter, now = self._server, job.rewriter, time.monotonic()
+        routes = server.engine.layout_routes(job.api, job.request)
+        if not (route := next((one for one in routes if _offers(server, one.path, now)), None)):
+            return "no_route"
         cache = f"{server.url}/render"  # an engine keeps what it renders apart from what it serves
-        path, fields = server.engine.render_request(job.api, self._model(job, replicas))
+        model = self._model(job, replicas)
         try:
-            body = with_fields(await rewriter.body(cache) if rewriter else job.body, fields)
-            status, reply = await self._renderers.upstream.fetch(
-                server.url, path, job.headers, body
-            )
+            body = await rewriter.body(cache) if rewriter else job.body
+            body = with_fields(body, {**route.fields, "model": model} if model else route.fields)
+            fetch = self._renderers.upstream.fetch
+            status, reply = await fetch(server.url, route.path, job.headers, body)
         except ReplyTooLargeError:
             too_slow = "renders with tensors, which is too slow to use: upgrade it."
             server.warnings.warn("tensors", too_slow)
@@ -280,15 +309,23 @@ class Render:
             if rewriter:
                 rewriter.note_delivered(cache)
             try:
-                return server.engine.parse_layout(reply, replicas.adapter)
+                layout = route.parse(reply, replicas.adapter)
             except ValueError:
                 return "bad_reply"
+            layout.salt = layout.salt or job.request.salt
+            if server.missing_routes.pop(route.path, None):
+                server.warnings.pop(route.path, None)
+            self._note_level(route.level)
+            return layout
         failure = server.engine.diagnose(status, reply)
         if rewriter and rewriter.note_refusal(cache, failure):
             return await self._ask(job, replicas)
         if Failure.NO_ROUTE in failure:
-            self._state.lacks_until[job.api] = time.monotonic() + MISSING_ROUTE_PAUSE_S
-            return "no_route"
+            _pause(server, route.path)
+            lacks = f"has no {route.path}, so those requests are matched by content: upgrade it."
+            renders_others = not server.ranks or server.levels["layouts"] == "render"
+            server.warnings.warn(route.path, lacks, renders_others and route.level == "render")
+            return await self._ask(job, replicas)
         self._refused_with, job.refusal = status, (status, reply)
         is_clients = Failure.BAD_MEDIA in failure or (400 <= status < 500 and status != 429)
         return "rejected" if is_clients else "error"
@@ -302,9 +339,26 @@ class Render:
         return base.id if replicas.adapter and base else None
 
 
+def _kind(job: RenderJob) -> tuple[Api, bool]:
+    return job.api, bool(job.request.outline().media_at)
+
+
+def _offers(server: Backend, path: str, now: float) -> bool:
+    return path not in server.missing_routes or now >= server.missing_routes[path].paused_until
+
+
+def _pause(server: Backend, path: str, for_long: bool = False) -> None:
+    breaker = server.missing_routes.setdefault(path, Breaker(MISSING_ROUTE_PAUSE_S))
+    breaker.fail(STRIKES)
+    if for_long:
+        breaker.paused_until = time.monotonic() + MISSING_ROUTE_PAUSE_S
+
+
 def with_fields(body: Sequence[bytes], fields: Mapping[str, Any]) -> list[bytes]:
     """The client's own bytes, with these fields last: of two equal keys engines take the later."""
     pieces = list(body)
+    if not fields:
+        return pieces
     while len(pieces) > 1 and b"}" not in pieces[-1]:
         pieces.pop()
     return [*pieces[:-1], pieces[-1].rpartition(b"}")[0] + b"," + to_json(fields)[1:]]

@@ -31,13 +31,14 @@ from router.cache.index import CacheIndex
 from router.engines.identity import Group
 from router.fleet.backend import Backend, Rank
 from router.fleet.fleet import Replicas, Route
+from router.layout.content import ContentLayouts
 from router.layout.memo import Averages, Memo, Overlap, shared_tokens
 from router.layout.renderers import Render, Renderers, RenderJob, Urgency
 from router.policy.dispatcher import Booking
 from router.protocol.prompt import Layout, Outline, Prompt
 from router.settings import RenderSettings
 
-SOURCES = ("rendered", "memo", "token_ids", "extension", "skipped", "awaited", "failed")
+SOURCES = ("rendered", "memo", "token_ids", "extension", "skipped", "awaited", "failed", "content")
 
 # One request in this many, and at most one in this many seconds: the check must cost little.
 SAMPLE_EVERY, SAMPLE_GAP_S = 64, 1.0
@@ -73,6 +74,7 @@ class Lookup:
     was_shed: bool = False
     render: Render | None = None
     failure: str | None = None
+    content: Prompt | None = None  # by its content, if no layout is to be had
     awaited_earlier: bool = False  # it waited for the render of the request that it continues
 
 
@@ -86,12 +88,13 @@ class Resolver:
         render_s: Histogram,
     ) -> None:
         self.memo = Memo()
+        self.contents = ContentLayouts()
         self.sources: Counter[str] = Counter()
         self.fallbacks: Counter[str] = Counter()
         self.behind: Counter[str] = Counter()  # by outcome
         self._settings = settings
         self._always = settings.mode == "always"
-        self._renderers = renderers
+        self.renderers = renderers
         self._index = index
         self._prefill_seconds = prefill_seconds
         self._render_s = render_s
@@ -106,19 +109,44 @@ class Resolver:
         """By group."""
         lookups = [self._look_up(job, replicas, route) for replicas in route.groups.values()]
         found = [await lookups[0]] if len(lookups) == 1 else await asyncio.gather(*lookups)
-        for one in found:
+        for replicas, one in zip(route.groups.values(), found, strict=True):
+            if not one.prompt.exact and one.source != "rendered":
+                self._fall_back(job, replicas, one)
             self.sources["awaited" if one.awaited_earlier and not one.failure else one.source] += 1
         return dict(zip(route.groups, found, strict=True))
 
     async def render_afresh(self, job: RenderJob, replicas: Replicas) -> Lookup:
         """For an explanation. Nothing is learned from it."""
-        outline, render = job.request.outline(), self._renderers.start
+        outline, render = job.request.outline(), self.renderers.start
         is_off = outline.media_urls and not self._settings.media_urls
         started = "media_urls_off" if is_off else render(job, replicas, Urgency.EXPLAIN)
         result = started if isinstance(started, str) else await started.wait()
         if isinstance(result, Layout):
             return Lookup(Prompt.whole(result), "rendered")
-        return Lookup(Averages().guess(outline, None), "failed", failure=result)
+        by_content = self.contents.prompt(replicas.group, outline, job.request.key)
+        return Lookup(by_content, "content", failure=result)
+
+    def _fall_back(self, job: RenderJob, replicas: Replicas, lookup: Lookup) -> None:
+        """To the request's content, if it gets no layout and the memo finds no longer hit."""
+        outline, group = job.request.outline(), replicas.group
+        if not (lookup.failure or not lookup.may_render or self.renderers.is_failing(job, group)):
+            return
+        lookup.content = content = self.contents.prompt(group, outline, job.request.key)
+        by_memo, by_content = (self._best_share(one, replicas) for one in (lookup.prompt, content))
+        if by_memo > by_content or (
+            lookup.render and not lookup.render.task.done() and not by_content
+        ):
+            return
+        if lookup.wants_render and not job.has_new_urls:  # which shows when renders work again
+            self.start_render(job, replicas, lookup, Urgency.OPTIONAL)
+        lookup.prompt, lookup.source = content, "content"
+        lookup.wants_render = lookup.may_render = False
+
+    def _best_share(self, prompt: Prompt, replicas: Replicas) -> float:
+        """A share, since tokens by content are of another size than real ones."""
+        caches = [rank.cache_for(prompt) for rank in replicas.ranks]
+        hits = self._index.match(prompt, caches, time.monotonic())
+        return max(hit.tokens for hit in hits) / prompt.total_tokens
 
     def note_fetched(self, job: RenderJob) -> None:
         """A URL that comes again after an engine has fetched it works more than once."""
@@ -221,7 +249,7 @@ class Resolver:
         shared = self._renders.get(name)
         if shared and not shared.task.cancelling():
             return shared
-        render = self._renderers.start(job, replicas, urgency, avoid)
+        render = self.renderers.start(job, replicas, urgency, avoid)
         if isinstance(render, str):
             return render
         self._renders[name], before = render, copy.copy(lookup)

@@ -247,7 +247,7 @@ class Dispatcher:
         costs = []
         for group, members in groups.items():
             prompt = demand.prompts.get(group) or demand.prompt_for(group)
-            hits = self._index.match(prompt, [target.cache for target in members], now)
+            hits = self._index.match(prompt, [one.cache_for(prompt) for one in members], now)
             priced = price(demand, prompt, members, hits, self.estimates, now)
             self._credits.apply(priced)
             costs += priced
@@ -271,7 +271,8 @@ class Dispatcher:
         group = [cost for cost in costs if cost.target.group == chosen.target.group]
         self._credits.record(group, chosen)
         best_tokens = max([cost.hit.tokens for cost in costs])
-        forecast = Forecast(self._index, chosen.target.cache, chosen.prompt, chosen.hit, now)
+        cache = chosen.target.cache_for(chosen.prompt)
+        forecast = Forecast(self._index, cache, chosen.prompt, chosen.hit, now)
         return Booking(demand, chosen, forecast, best_tokens, self.estimates, now)
 
     def _scan(self, busy: set[Target], free: set[Target], now: float) -> Iterator[Released]:

@@ -111,6 +111,7 @@ class Target:
     batch_tokens: int = DEFAULT_BATCH_TOKENS  # the engine's `max_num_batched_tokens`
     encoder: EncoderCache = field(default_factory=EncoderCache)
     slowdown: Slowdown = field(default_factory=Slowdown)
+    content_cache: BackendCache | None = None  # its history of layouts by content
 
     # The ledger, which bookings keep.
     context_tokens: int = 0  # whole prompts, of all requests in flight
@@ -146,6 +147,9 @@ class Target:
 
     def unencoded(self, prompt: Prompt, hit: Hit) -> list[MediaItem]:
         return [one for one in self.needed_media(prompt, hit) if one.identifier not in self.encoder]
+
+    def cache_for(self, prompt: Prompt) -> BackendCache:
+        return self.content_cache if prompt.layout.is_content and self.content_cache else self.cache
 
     def end_prefill(self, request: Hashable, served: bool, now: float) -> float:
         """Returns the seconds of prefill that are left.

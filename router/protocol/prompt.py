@@ -3,7 +3,8 @@
 A layout is all that a prefix cache sees: token ids, media, salt and adapter. An outline is a series
 of marks along the request's JSON, by which a request that extends it is recognised. A mark is a
 digest of everything before it. There is one after each message, content part and media item, and
-more inside long texts, at places that depend only on what precedes them.
+more inside long texts, at places that depend only on what precedes them. It is the same whatever
+the order of keys, and whether a text stands alone or in a part.
 """
 
 import re
@@ -14,9 +15,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 import xxhash
+from cachetools import LRUCache
 
 from router.protocol.errors import ApiError
-from router.protocol.jsontext import Fields, is_set, opens_with, split_list, split_object
+from router.protocol.jsontext import Fields, is_set, object_of, opens_with, split_list, split_object
 
 TOKEN_BYTES = 4
 MEDIA_KEYS = frozenset(
@@ -35,8 +37,14 @@ _REMOTE = re.compile(rb'"\s*(?:https?|file):', re.IGNORECASE)
 _BILLING = b'"x-anthropic-billing-header'
 _IMAGE = msgspec.Raw(b'"image"')
 _SPLIT_AT_ONCE_BYTES = 1 << 15
+# Clients add, move or drop these between turns, and no template reads them.
+_NOT_IN_PROMPT = frozenset({"type", "cache_control", "id", "status", "annotations", "citations"})
+_NOT_IN_PROMPT |= {"logprobs", "signature"}
+_LONG_VALUE_BYTES = 1024
+_MAX_SORTED_BYTES = 1 << 18  # parsing takes up to 30 times as much
 
 _split_parts = msgspec.json.Decoder(list[Fields | str]).decode
+_unordered: LRUCache[int, int] = LRUCache(4096)  # for long values, such as an agent's tools
 _OPENS_PARTS = re.compile(rb'\[\s*["{]').match
 
 
@@ -66,6 +74,7 @@ class Layout:
     reads_cache: bool = True
     # A batch of prompts is represented by its longest; this counts the tokens of the others.
     sibling_tokens: int = 0
+    is_content: bool = False  # its tokens only stand for the request's content
     # The index's spelling of this layout, by block geometry. See cache/tree.py.
     keys: dict[tuple[int, int], bytes] = field(default_factory=dict, repr=False)
 
@@ -101,6 +110,7 @@ class Outline:
     positions: list[tuple[int, int]] = field(default_factory=list)  # text bytes, media items
     text_bytes: int = 0
     media_at: list[int] = field(default_factory=list)  # the text bytes before each item
+    media_digests: list[int] = field(default_factory=list)
     media_urls: list[int] = field(default_factory=list)  # digests of those that a server fetches
 
 
@@ -113,6 +123,24 @@ def outline_of(values: list[msgspec.Raw], seed: int, leading_bytes: int) -> Outl
         outliner.add(value, 0)
         outliner.mark()
     return outliner.outline
+
+
+def unordered_digest(value: msgspec.Raw) -> int:
+    """Equal for values that differ only in spacing and in the order of keys."""
+    digest = xxhash.xxh3_64_intdigest(memoryview(value))
+    if len(value) > _MAX_SORTED_BYTES or memoryview(value)[0] not in b"{[":
+        return digest
+    if len(value) > _LONG_VALUE_BYTES and digest in _unordered:
+        return _unordered[digest]
+    try:
+        found = xxhash.xxh3_64_intdigest(
+            msgspec.json.encode(msgspec.json.decode(value), order="sorted")
+        )
+    except (ValueError, RecursionError):
+        return digest
+    if len(value) > _LONG_VALUE_BYTES:
+        _unordered[digest] = found
+    return found
 
 
 def _parts_of(value: msgspec.Raw) -> Iterable[Fields | str | msgspec.Raw]:
@@ -162,20 +190,32 @@ class _Outliner:
             self._add_text(memoryview(value))
 
     def _add_part(self, part: Fields, depth: int) -> None:
-        for key, value in part.items():
-            if key in PART_LIST_KEYS:
+        for key in sorted(part.keys() - _NOT_IN_PROMPT):
+            text = memoryview(value := part[key])
+            if key in PART_LIST_KEYS and is_set(part, key):
                 self.add(value, depth + 1)
-            elif key != "cache_control":  # clients move it to the latest turn
-                self._add_text(memoryview(value))
+                self.mark()
+            elif text[0] in b"{[" and len(text) > 2:
+                self._hash.update(unordered_digest(value).to_bytes(8))
+                self.outline.text_bytes += len(text)
+            elif text[0] not in b"{[n":
+                self._add_text(text)
 
     def _add_media(self, part: Fields) -> None:
-        outline = self.outline
+        """Its name is its identity, if it has one, since that may later come alone."""
+        outline, digest = self.outline, 0
+        for key in _MAY_BE_MEDIA.intersection(part):
+            inner = object_of(part, key)
+            for value in [inner[x] for x in ("url", "data") if is_set(inner, x)] or [part[key]]:
+                own = xxhash.xxh3_64_intdigest(source := memoryview(value))
+                digest ^= own if is_set(part, key) else 0
+                if _REMOTE.match(source[:_SCHEME_WITHIN_BYTES]):
+                    outline.media_urls.append(own)
+        if is_set(part, "uuid"):
+            digest = xxhash.xxh3_64_intdigest(memoryview(part["uuid"]))
         outline.media_at.append(outline.text_bytes)
-        for key, value in part.items():
-            if key != "cache_control":
-                self._hash.update(memoryview(value))
-            if key in _MAY_BE_MEDIA and _REMOTE.search(memoryview(value)[:_SCHEME_WITHIN_BYTES]):
-                outline.media_urls.append(xxhash.xxh3_64_intdigest(memoryview(value)))
+        outline.media_digests.append(digest)
+        self._hash.update(digest.to_bytes(8))
 
     def _add_text(self, text: memoryview) -> None:
         outline = self.outline

@@ -18,12 +18,20 @@ from router.protocol.jsontext import (
     has_more_than,
     is_set,
     object_of,
+    opens_with,
     restore_nan,
     split_fields,
     split_object,
     value_of,
 )
-from router.protocol.prompt import TOKEN_BYTES, Layout, Outline, outline_of, pack_tokens
+from router.protocol.prompt import (
+    TOKEN_BYTES,
+    Layout,
+    Outline,
+    outline_of,
+    pack_tokens,
+    unordered_digest,
+)
 
 # The first two name hosts for the engine to dial. The third makes it announce blocks twice.
 ENGINE_FIELDS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
@@ -41,13 +49,19 @@ _SAMPLING = frozenset(
         *("allowed_token_ids", "bad_words", "skip_special_tokens", "return_token_ids"),
         *("stream", "stream_options", "user", "metadata", "request_id", "priority", "store"),
         *("session_id", "prompt_cache_key", "mm_payload", "return_mm_kwargs"),
+        *("client_metadata", "prompt_cache_retention", "safety_identifier", "service_tier"),
     }
 )
 _OPTIONS = frozenset({"stream", "n", "use_beam_search", "priority", *_OUTPUT_LIMITS})
 _TRUNCATION = frozenset({"truncate_prompt_tokens", "truncation"})
 _SYSTEM_FIELDS = ("system", "instructions")
 _PLAIN_TOKEN_FIELDS = _SAMPLING | {"model", "prompt", "cache_salt", "add_special_tokens"}
-_NOT_IN_PROMPT = _SAMPLING | {"cache_salt"}
+# An outline is only a guide, so it takes no field to count but these. The first two are text.
+_LEADING_FIELDS: tuple[str, ...] = ("tools", "documents", "model", "cache_salt", "chat_template")
+_LEADING_FIELDS += ("chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs")
+# These can change a prompt, or how the cache serves it, and a tokenize route ignores them.
+_PROMPT_OPTIONS = frozenset({"documents", "reasoning_effort", "prompt_embeds", "prompt_logprobs"})
+_PROMPT_OPTIONS |= {"echo", "suffix", *_TRUNCATION}
 _decode_tokens = msgspec.json.Decoder(list[int]).decode
 _OPENS_TOKENS = re.compile(rb"\[\s*\d").match
 _COMMA = re.compile(rb",").search
@@ -82,6 +96,8 @@ class Request:
     stored_id: str | None = None  # of the stored response that it continues or asks for
     has_side_effect: bool = False  # that outlasts its connection, so it must never run twice
     is_background: bool = False  # its client needs the opening event, to cancel it by
+    is_plain: bool = False  # one prompt, which a tokenize route reads as the engine does
+    salt: str | None = None
     own_layout: Layout | None = None  # of a prompt that is token ids already
     edited_body: bytes | None = None
     draft: Draft | None = None
@@ -92,12 +108,14 @@ class Request:
         if self._outline is None:
             api = APIS.get(self.path)
             names = (*_SYSTEM_FIELDS, api.prompt_field) if api else ("messages", "input")
-            context = {name: raw for name, raw in self.fields.items() if name not in names}
-            leading_bytes = sum(len(context[name]) for name in context.keys() - _NOT_IN_PROMPT)
+            fields, seed = self.fields, xxhash.xxh3_64(b"%x%s" % (self.scope, self.path.encode()))
+            leading = [name for name in _LEADING_FIELDS if is_set(fields, name)]
+            for name in leading:
+                seed.update(b"%s:%x" % (name.encode(), unordered_digest(fields[name])))
             self._outline = outline_of(
-                [self.fields[name] for name in names if name in self.fields],
-                _digest(self.path, context, self.scope) % 2**64,
-                leading_bytes,
+                [fields[name] for name in names if is_set(fields, name)],
+                seed.intdigest(),
+                sum(len(fields[name]) for name in leading if name in _LEADING_FIELDS[:2]),
             )
         return self._outline
 
@@ -136,13 +154,21 @@ def _read(path: str, body: bytes, caller: Caller) -> Request:
         request.key = _digest(path, fields, caller.scope)
         request.parallel = steers
         _read_options(request, fields)
+        request.is_plain = not any(_is_on(fields, x) for x in _PROMPT_OPTIONS.intersection(fields))
+        if "cache_salt" in fields and isinstance(salt := value_of(fields, "cache_salt"), str):
+            request.salt = salt
         if api is COMPLETIONS:
-            request.own_layout = _own_layout(fields)
+            request.is_plain &= "prompt" in fields and opens_with(fields["prompt"], b'"')
+            request.own_layout = _own_layout(fields, request.salt)
         elif api is RESPONSES:
             request.is_background = value_of(fields, "background") is True
             earlier = value_of(fields, "previous_response_id")
             request.stored_id = earlier if isinstance(earlier, str) else None
     return request
+
+
+def _is_on(fields: Fields, name: str) -> bool:
+    return is_set(fields, name) and value_of(fields, name) is not False
 
 
 def _has_side_effect(fields: Fields) -> bool:
@@ -210,15 +236,14 @@ def _check_engine_fields(fields: Fields, caller: Caller) -> bool:
     return bool(used)
 
 
-def _own_layout(fields: Fields) -> Layout | None:
+def _own_layout(fields: Fields, salt: str | None) -> Layout | None:
     if "prompt" not in fields or not _PLAIN_TOKEN_FIELDS.issuperset(fields):
         return None
     try:
         tokens = _packed_tokens(fields["prompt"])
     except (ValueError, struct.error):
         return None
-    salt = value_of(fields, "cache_salt")
-    return Layout(tokens, salt=salt if isinstance(salt, str) else None) if tokens else None
+    return Layout(tokens, salt=salt) if tokens else None
 
 
 def _packed_tokens(prompt: msgspec.Raw) -> bytes:

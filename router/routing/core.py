@@ -145,7 +145,7 @@ class Core:
         return holders or prefillers + _with_role(ranks, "combined")
 
     def _holds_nearly_all(self, rank: Rank, prompt: Prompt) -> bool:
-        (hit,) = self._index.match(prompt, [rank.cache], self._clock())
+        (hit,) = self._index.match(prompt, [rank.cache_for(prompt)], self._clock())
         spare = min(LOCAL_PREFILL_TOKENS, LOCAL_PREFILL_SHARE * prompt.total_tokens)
         spare = max(spare, rank.cache.geometry.block_tokens)  # the last block is never a hit
         return 0 < hit.tokens >= prompt.total_tokens - spare

@@ -33,6 +33,9 @@ class Observer:
     def contradicted(self, plan: "Plan") -> None:
         """The reply shows that the request's layout may be wrong."""
 
+    def measured(self, plan: "Plan", prompt_tokens: int) -> None:
+        """With the true length of a prompt that was known only by its content."""
+
 
 class Plan:
     def __init__(
@@ -117,6 +120,8 @@ class Plan:
             self.booking.first_token(now)
             self._observer.made_room()
         self.booking.forecast.note_computed(now)
+        if (content := self.lookup.content) and content is not self.lookup.prompt:
+            self.rank.content_cache.remember(content.layout)  # for its next turn
         if self.follow_up:
             self.follow_up.keep_body(self._is_body_in_the_way, self._release_body)
         else:
@@ -204,6 +209,11 @@ class Plan:
         decision.best_tokens = self.booking.best_tokens
         decision.predicted_tokens = forecast.prediction.hit.tokens
         decision.prompt_tokens = usage.prompt_tokens if usage else prompt.total_tokens
+        if usage and prompt.layout.is_content:
+            scale = usage.prompt_tokens / prompt.total_tokens
+            decision.best_tokens = int(scale * decision.best_tokens)
+            decision.predicted_tokens = int(scale * decision.predicted_tokens)
+            self._observer.measured(self, usage.prompt_tokens)
         stats = self._stats.backends[backend.url]
         for sums in (stats.served,) if actual is None else (stats.served, stats.verified):
             sums["requests"] += 1
@@ -212,16 +222,24 @@ class Plan:
             # A hit that the index did not know of was available all the same.
             sums["best_cached_tokens"] += max(decision.best_tokens, actual or 0)
             sums["predicted_cached_tokens"] += decision.predicted_tokens
-        if usage is None or actual is None:
-            if usage and decision.predicted_tokens:
-                backend.advise("usage")
-            return
-        if self.job.api is not RESPONSES:  # which has the figure whatever the engine's flags
-            backend.warnings.pop("usage", None)
+        if usage:
+            self._check(usage, decision)
+
+    def _check(self, usage: Usage, decision: Decision) -> None:
+        forecast, rank, actual = self.booking.forecast, self.rank, usage.cached_tokens
+        prompt, stats = forecast.prediction.prompt, self._stats.backends[self.backend.url]
+        # Responses has the figure whatever the engine's flags, and a miss may come without it.
+        if self.job.api is not RESPONSES and (actual is not None or decision.predicted_tokens):
+            totals = "none" if rank.figures.queried is None else "counters"
+            if (level := totals if actual is None else "replies") != self.backend.levels["checks"]:
+                self.backend.set_level("checks", level)
         cause = forecast.check(usage, not self.is_own_hit, may_be_stale=bool(self._url_source))
-        stats.verified["actual_cached_tokens"] += actual
-        stats.checked[decision.basis] += 1
-        (stats.mismatches if cause else stats.matched)[cause or decision.basis] += 1
+        if actual is not None:
+            stats.verified["actual_cached_tokens"] += actual
+            stats.checked[decision.basis] += 1
+            (stats.mismatches if cause else stats.matched)[cause or decision.basis] += 1
+            if rank.figures.queried is None:
+                rank.note_written(max(0, usage.prompt_tokens - actual) + (usage.output_tokens or 0))
         if prompt.exact and self.is_own_hit:
             # Two layouts that differ will agree on a miss, and so hide that no hit is ever seen.
             is_wrong = usage.prompt_tokens != prompt.total_tokens

@@ -133,7 +133,12 @@ class Router(Observer):
     async def _book(self, job: Job, prefill: Plan | None = None) -> Plan | None:
         """None if every candidate went away while the request was held."""
         plan = self._core.submit(job, prefill) or await self._hold(job)
-        if plan and job.render and (plan.lookup.may_render or plan.lookup.render) and not prefill:
+        is_unsettled = (
+            plan
+            and plan.lookup.source != "content"
+            and (plan.lookup.may_render or plan.lookup.render)
+        )
+        if plan and job.render and is_unsettled and not prefill:
             route = self._fleet.routes[job.request.model]
             if replicas := route.groups.get(plan.backend.group):
                 plan.follow_up = FollowUp(
@@ -185,3 +190,10 @@ class Router(Observer):
 
     def contradicted(self, plan: Plan) -> None:
         self._resolver.memo.forget(plan.rank.group, plan.job.request.key)
+        if plan.job.api and "disagrees" in plan.backend.warnings:
+            self._resolver.renderers.note_wrong_layouts(
+                plan.backend, plan.job.request, plan.job.api
+            )
+
+    def measured(self, plan: Plan, prompt_tokens: int) -> None:
+        self._resolver.contents.learn(plan.rank.group, plan.job.request.outline(), prompt_tokens)

@@ -97,12 +97,14 @@ async def test_layouts_are_counted_by_source(start_backend, start_router):
     assert [await router.metric("layouts_total", source=one) for one in sources] == [1, 1, 1]
 
 
-async def test_a_failed_render_is_counted_and_the_request_goes_by_load(start_backend, start_router):
+async def test_a_failed_render_is_counted_and_the_request_goes_by_content(
+    start_backend, start_router
+):
     backend = await start_backend()
     router = await start_router(backend, mode="always")
     backend.script("render", answer(500))
     reply = await router.post(P)
-    assert (reply.status, reply.basis) == (200, "none")
+    assert (reply.status, reply.basis) == (200, "estimated")
     assert await router.metric("render_fallbacks_total", reason="error") == 1
 
 

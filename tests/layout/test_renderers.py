@@ -33,11 +33,11 @@ def fresh(number):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-async def test_a_failed_render_routes_by_load(start_fleet, failure, reason):
+async def test_a_failed_render_routes_by_content(start_fleet, failure, reason):
     router, renderer, _ = await start_fleet(render={"timeout_s": 0.05 if failure is hang else 5})
     renderer.always["render"] = failure
     reply = await router.post(chat(LONG))
-    assert (reply.status, reply.basis, reply.predicted) == (200, "none", 0)
+    assert (reply.status, reply.basis, reply.predicted) == (200, "estimated", 0)
     assert await router.metric("render_fallbacks_total", reason=reason) == 1
 
 
@@ -149,7 +149,7 @@ async def test_a_render_server_may_serve_the_model_under_another_name(start_back
 
 
 @pytest.mark.parametrize("status", [403, 404])
-async def test_a_missing_render_route_gives_one_warning_that_names_the_flag(
+async def test_a_missing_render_route_gives_each_engine_one_warning_that_names_the_flag(
     start_backend, start_router, caplog, status
 ):
     backends = [await start_backend() for _ in range(2)]
@@ -160,7 +160,7 @@ async def test_a_missing_render_route_gives_one_warning_that_names_the_flag(
     assert sum(backend.count("render") for backend in backends) == 2
     for path in API_PATHS:
         await router.post(body_for(path, LONG), path)
-    assert caplog.text.count("--enable-scale-out") == 1
+    assert caplog.text.count("--enable-scale-out") == len(backends)
 
 
 async def warnings(router):
@@ -186,7 +186,10 @@ async def test_the_warning_of_a_missing_route_ends_with_its_cause(start_fleet, m
 async def test_a_404_about_one_request_is_no_missing_route(start_fleet):
     router, renderer, _ = await start_fleet(mode="always")
     renderer.script("render", answer(404, {"error": {"message": "Not found", "param": "id"}}))
-    assert [(await router.post(fresh(number))).basis for number in range(2)] == ["none", "exact"]
+    assert [(await router.post(fresh(number))).basis for number in range(2)] == [
+        "estimated",
+        "exact",
+    ]
 
 
 async def test_a_renderer_that_rejects_what_engines_serve_is_named(start_fleet, caplog):

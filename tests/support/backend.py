@@ -82,6 +82,8 @@ class MockBackend:
         self.block_size, self.gpu_blocks = block_size, gpu_blocks
         self.adapters = []
         self.awake = True
+        self.layout_routes = {"render"}  # and "tokenize", if that is to give tokens
+        self.queried_tokens = self.hit_tokens = 0
         self.caches = True
         self.reports_cached_tokens = True
         self.other_requests = 0  # the running requests of other routers, in its metrics
@@ -173,6 +175,8 @@ class MockBackend:
 
     async def _handle(self, request):
         kind = _KINDS.get(request.path, "stored" if request.path.startswith(RESPONSES) else "other")
+        if request.path == "/tokenize" and "tokenize" in self.layout_routes:
+            kind = "tokenize"
         seen = Seen(kind, request, await request.content.read())
         # A canary meets what all generations meet, but takes no script and is counted apart.
         is_canary = kind == "generate" and "warmroute" in request.headers.get("Via", "")
@@ -213,6 +217,8 @@ class MockBackend:
         )
         cached = min(blocks, max(0, tokens - 1) // self.block_size) * self.block_size
         self.generated_tokens += 1
+        self.queried_tokens += tokens
+        self.hit_tokens += cached
         reply_id = body.get("request_id") or f"resp_{uuid.uuid4().hex}"
         whole, events = generation(
             path,
@@ -229,7 +235,12 @@ class MockBackend:
             del events[-2]  # the usage
         return await stream(*events)(seen)
 
+    async def _tokenize(self, seen):
+        return web.json_response({"tokens": self.render(seen.json).tokens})
+
     async def _render(self, seen):
+        if "render" not in self.layout_routes:
+            return web.json_response({"detail": "Not Found"}, status=404)
         reply = self.render(seen.json).reply()
         return web.json_response([reply] if seen.path.startswith(COMPLETIONS) else reply)
 
@@ -265,6 +276,8 @@ class MockBackend:
                 f"vllm:num_requests_waiting{{{labels}}} {self.waiting}",
                 f"vllm:kv_cache_usage_perc{{{labels}}} {self.kv_usage}",
                 f"vllm:generation_tokens_total{{{labels}}} {self.generated_tokens}",
+                f"vllm:prefix_cache_queries_total{{{labels}}} {self.queried_tokens}",
+                f"vllm:prefix_cache_hits_total{{{labels}}} {self.hit_tokens}",
                 f'vllm:engine_sleep_state{{{labels},sleep_state="awake"}} {int(self.awake)}',
                 f'vllm:cache_config_info{{block_size="{self.block_size}",engine="{rank}",'
                 f'enable_prefix_caching="{self.caches}",num_gpu_blocks="{self.gpu_blocks}"}} 1',

@@ -122,16 +122,16 @@ groups:
       - alert: WarmrouteRenderFailing
         expr: |
           (
-              sum by (namespace, job) (rate(warmroute_render_fallbacks_total{reason!="rejected"}[5m]))
+              sum by (namespace, job) (rate(warmroute_render_fallbacks_total{reason!~"rejected|no_route"}[5m]))
             + sum by (namespace, job) (rate(warmroute_background_renders_total{outcome=~"failed|shed"}[5m]))
           ) / (
-              sum by (namespace, job) (rate(warmroute_layouts_total{source=~"rendered|failed"}[5m]))
+              sum by (namespace, job) (rate(warmroute_layouts_total{source=~"rendered|failed|content"}[5m]))
             + sum by (namespace, job) (rate(warmroute_background_renders_total[5m]))
           ) > 0.25
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Over 25% of the renders of {{ $labels.job }} fail, so requests go by load.
+          summary: Over 25% of the renders of {{ $labels.job }} fail, so hits are estimates.
           runbook: >-
             Split warmroute_render_fallbacks_total by reason. For busy or timeout, add render
             servers; for no_route, start the engines with --enable-scale-out; otherwise run

@@ -10,13 +10,15 @@ function minus(after, before) {
 }
 
 /** Over the verified requests, so that the three compare; over all if there are none. */
-function hitRates({ served, verified }) {
+function hitRates({ served, verified, engines }) {
   const sums = verified.requests ? verified : served;
+  const counted = Math.max(0, engines.queried_tokens);
   const share = (tokens) => (sums.predicted_requests ? ratio(tokens, sums.prompt_tokens) : null);
   return {
     best: share(sums.best_cached_tokens),
     predicted: share(sums.predicted_cached_tokens),
-    actual: ratio(verified.actual_cached_tokens, verified.prompt_tokens),
+    // The engines' own counters include other routers' traffic.
+    actual: ratio(verified.actual_cached_tokens, verified.prompt_tokens) ?? (counted ? engines.hit_tokens / counted : null),
   };
 }
 

@@ -44,7 +44,9 @@ function drawFigures(state, { seconds, perSecond, totals }) {
   const { served, verified } = totals;
   const rates = hitRates(totals);
   const rate = rates.actual ?? rates.predicted;
-  const isGuess = rate !== null && !verified.requests;
+  const isGuess = rate !== null && rates.actual === null;
+  const tokens = isGuess ? served.prompt_tokens : verified.prompt_tokens || totals.engines.queried_tokens;
+  const source = isGuess || verified.requests ? "" : ", by the engines' counters";
   const whyUnknown = served.requests ? "no prompt was rendered, and no reply gave cached_tokens" : "no request yet";
   const whyUnverified = served.requests ? "no reply gave cached_tokens" : "no request yet";
   const causes = missCauses(totals.mismatches);
@@ -55,7 +57,7 @@ function drawFigures(state, { seconds, perSecond, totals }) {
       "hit-rate",
       isGuess ? "Hit rate, predicted" : "Hit rate",
       percent(rate, 1),
-      rate === null ? whyUnknown : `of ${count((isGuess ? served : verified).prompt_tokens)} prompt tokens`,
+      rate === null ? whyUnknown : `of ${count(tokens)} prompt tokens${source}`,
     ),
     figure(
       "accuracy",

@@ -19,6 +19,11 @@ function drawBackends({ backends }, period) {
     ...(hasRoles ? [{ title: "Role", cell: (row) => row.role }] : []),
     { title: "State", cell: upOrDown },
     {
+      title: "Level",
+      help: "Where its layouts come from, how its cache is known, and what checks the predictions. A note above names the flag that lifts each.",
+      cell: (row) => Object.values(row.levels).map((level) => level ?? "…").join(" · "),
+    },
+    {
       title: "Events",
       help: "Without live KV events, its cache is estimated from routing history.",
       cell: (row) => span(row.events === "live" || row.role === "encode" ? "" : "warn", row.events),

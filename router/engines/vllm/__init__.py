@@ -6,38 +6,38 @@ from router.engines.vllm.events import batch_time, decode_batch, decode_encoder_
 from router.engines.vllm.requests import (
     diagnose,
     embedding_fields,
+    layout_routes,
     obeys_rank_header,
     parse_handover,
     parse_layout,
     prefill_fields,
-    render_request,
 )
 from router.engines.vllm.status import event_sources, parse_cache_config, parse_metrics, version
 
 NAME = "vLLM"
 RANK_HEADER = "X-data-parallel-rank"
+FLAGS: Mapping[str, str] = {
+    "layouts": "--enable-scale-out",
+    "cache": """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", """
+    """"replay_endpoint": "tcp://*:5657"}'""",
+    "checks": "--enable-prompt-tokens-details",
+}
 _SAME_SETUP = (
     "give the render servers and the engines the same vLLM version, --model string, chat template "
     "and media settings"
 )
 ADVICE: Mapping[str, str] = {
     "caching": "caches nothing: remove --no-enable-prefix-caching.",
-    "events": "publishes no KV events, so its cache is estimated from routing history. "
-    "For exact predictions, start it with --kv-events-config.",
     "event socket": "names {} for KV events, but nothing answers there. Open the port, "
     "and spell the engine's endpoint tcp://*:PORT, the only form that it binds.",
-    "usage": "reports no cached tokens, so predictions go unchecked. "
-    "Start it with --enable-prompt-tokens-details.",
     "layout": f"makes other tokens than its renderer: {_SAME_SETUP}.",
     "missing": f"has blocks that its events did not show: {_SAME_SETUP}, and set a "
     "replay_endpoint in --kv-events-config.",
     "phantom": "lacks blocks that its events showed: set a replay_endpoint in --kv-events-config, "
     "and let no client send it kv_cache_report_mode.",
     "url": "gets other media from a URL than its last render did: lower render.media_url_ttl_s.",
-    "no render": "of {} and its like have no {}, so those requests are routed by load alone. "
-    "Start the engines with --enable-scale-out, or name a render server with --render.",
     "render refuses": "answers {} to renders of requests that engines serve, so they are routed by "
-    "load. Give it the engines' --api-key, --max-model-len and media flags. "
+    "content. Give it the engines' --api-key, --max-model-len and media flags. "
     "/explain shows its message.",
     "processor fields": "refuses the mm_processor_kwargs of this router's settings. "
     "Start it, and the renderers, with --trust-request-mm-kwargs.",

@@ -7,9 +7,10 @@ from typing import Annotated, Any
 
 import msgspec
 
-from router.engines.base import Failure, Handover, decode_page
-from router.protocol.apis import RESPONSES, Api
+from router.engines.base import Failure, Handover, LayoutRoute, decode_page
+from router.protocol.apis import CHAT, COMPLETIONS, RESPONSES, Api
 from router.protocol.prompt import Layout, MediaItem, pack_tokens
+from router.protocol.request import Request
 
 # Both spellings: older engines know only the first, and in newer ones the second overrides it.
 _NO_TENSORS = {"return_mm_kwargs": False, "mm_payload": "none"}
@@ -56,17 +57,33 @@ class _Rendered(msgspec.Struct):
     cache_salt: str | None = None
 
 
+class _Tokenized(msgspec.Struct):
+    tokens: Annotated[list[int], msgspec.Meta(min_length=1)]
+
+
 class _StageReply(msgspec.Struct):
     kv_transfer_params: dict[str, Any] | None = None
     ec_transfer_params: dict[str, dict[str, Any]] | None = None
 
 
+_decode_tokenized = msgspec.json.Decoder(_Tokenized).decode
 _decode_render = msgspec.json.Decoder(_Rendered | list[_Rendered]).decode
 
 
-def render_request(api: Api, model: str | None) -> tuple[str, dict[str, Any]]:
-    """The path, and the fields to add to the client's own. `model` replaces the request's."""
-    return f"{api.path}/render", {"model": model, **_NO_TENSORS} if model else _NO_TENSORS
+def layout_routes(api: Api, request: Request) -> list[LayoutRoute]:
+    routes = [LayoutRoute("render", f"{api.path}/render", _NO_TENSORS, parse_layout)]
+    # It expands an image into placeholders that every image of that size has.
+    if api in (CHAT, COMPLETIONS) and request.is_plain and not request.outline().media_at:
+        routes.append(LayoutRoute("tokenize", "/tokenize", {}, parse_tokens))
+    return routes
+
+
+def parse_tokens(reply: bytes, adapter: str | None = None) -> Layout:
+    """Raises ValueError."""
+    try:
+        return Layout(pack_tokens(_decode_tokenized(reply).tokens), adapter=adapter)
+    except (struct.error, RecursionError) as error:
+        raise ValueError(type(error).__name__) from error
 
 
 def parse_layout(reply: bytes, adapter: str | None = None) -> Layout:

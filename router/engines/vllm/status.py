@@ -65,9 +65,15 @@ def parse_metrics(page: bytes) -> EngineMetrics:
     for labels, value in _samples(page, b"vllm:kv_cache_usage_perc"):
         rank(labels).kv_usage = rank(labels).progress = min(1.0, value)
     # Until a long prompt has its first token, only the KV usage shows its steps.
-    for name in (b"vllm:generation_tokens_total", b"vllm:prompt_tokens_total"):
-        for labels, value in _samples(page, name):
-            rank(labels).progress += value
+    for labels, value in _samples(page, b"vllm:prompt_tokens_total"):
+        rank(labels).progress += value
+    for labels, value in _samples(page, b"vllm:generation_tokens_total"):
+        rank(labels).progress += value
+        rank(labels).generated = value
+    for labels, value in _samples(page, b"vllm:prefix_cache_queries_total"):
+        rank(labels).queried = value
+    for labels, value in _samples(page, b"vllm:prefix_cache_hits_total"):
+        rank(labels).hit = value
     for labels, value in _samples(page, b"vllm:engine_sleep_state"):
         if labels.get("sleep_state") == "awake":
             rank(labels).awake = bool(value)

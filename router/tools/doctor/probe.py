@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import zmq.asyncio
 
 from router.cache.index import CacheIndex, Forecast
+from router.fleet import levels
 from router.fleet.monitor import configure_cache
 from router.protocol.apis import CHAT, COMPLETIONS
 from router.protocol.prompt import Layout, Prompt
@@ -16,10 +17,6 @@ from router.tools.doctor.samples import IMAGE, Sample, new_salt
 from router.tools.doctor.servers import SEE_ITS_LOG, Answer, Engine
 from router.tools.doctor.tap import Stored, Tap
 
-EVENTS_FLAG = (
-    """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", """
-    """"replay_endpoint": "tcp://*:5657"}'"""
-)
 _TAKES_NO_IMAGES = (b"not a multimodal model", b"At most 0 image")
 _PASSING_CAUSES = {
     "evicted": "blocks were evicted meanwhile",
@@ -79,8 +76,9 @@ class Probe:
                 "that vLLM binds, and open that port.",
             )
         elif self._engine.caches:
-            problem = "publishes no KV events, so its cache is estimated from routing history"
-            self._report.fail("events", self._subject, problem, f"Start it with {EVENTS_FLAG}.")
+            remedy = levels.cure(self._engine.identity.engine, "cache")
+            problem = f"{levels.COSTS['history']} (level: history)"
+            self._report.warn("events", self._subject, problem, remedy)
 
     async def _check_replay(self, tap: Tap) -> None:
         if not tap.replay_endpoint:
@@ -149,7 +147,8 @@ class Probe:
 
         await tap.wait_until(has_all, self._patience.events_s)
         if tap.stored[salt].tokens or self._cache.side_groups:
-            self._report.ok("events", self._subject, f"announces blocks at {tap.source.endpoint}")
+            found = f"announces blocks at {tap.source.endpoint} (level: events)"
+            self._report.ok("events", self._subject, found)
         else:
             self._tap, self._cache.has_events = None, False
             self._report.fail(
@@ -176,11 +175,13 @@ class Probe:
             report.skip("probe", subject, f"{heading}: served, with no cache to hit")
             return
         if warm.cached_tokens is None:
-            problem = "reports no cached tokens, so predictions go unchecked"
-            report.warn("usage", subject, problem, "Start it with --enable-prompt-tokens-details.")
+            ranks = self._engine.metrics.ranks.values()
+            level = "counters" if any(rank.queried is not None for rank in ranks) else "none"
+            remedy = levels.cure(self._engine.identity.engine, "checks")
+            report.warn("usage", subject, f"{levels.COSTS[level]} (level: {level})", remedy)
             report.skip("probe", subject, f"{heading}: served, with no figure to compare")
             return
-        report.ok("usage", subject, "reports cached tokens")
+        report.ok("usage", subject, "reports cached tokens (level: replies)")
         if forecast is None:
             actual = f"{warm.cached_tokens:,} cached when warm"
             report.skip("probe", subject, f"{heading}: {actual}, with no render to predict from")

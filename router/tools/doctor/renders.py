@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from router.engines.base import Failure, LayoutRoute
+from router.fleet.levels import COSTS, cure
 from router.layout.renderers import with_fields
-from router.protocol.apis import APIS, CHAT
+from router.protocol.apis import APIS, CHAT, Api
+from router.protocol.request import Caller, read_request
 from router.tools.doctor.samples import IMAGE, LARGE_IMAGE, Sample, chat
 from router.tools.doctor.servers import SEE_ITS_LOG, Answer, Engine, Server
 
@@ -18,7 +21,7 @@ async def check_trust(server: Server) -> bool:
     path = (
         CHAT.path
         if isinstance(server, Engine)
-        else server.identity.engine.render_request(CHAT, None)[0]
+        else _routes(server, CHAT, server.spell(body))[0].path
     )
     answer, report = await server.post(path, server.spell(body)), server.visit.report
     if b"trust-request-mm-kwargs" in answer.body:
@@ -39,16 +42,19 @@ class Renders:
         self._sends_tensors: set[Server] = set()
 
     async def collect(self, server: Server) -> None:
-        server.layouts, server.refusals = {}, {}
+        server.layouts, server.refusals, server.levels = {}, {}, {}
         for name, sample in self._samples.items():
             renders_images = IMAGE in server.layouts and server not in self._sends_tensors
             if name == LARGE_IMAGE and not (self._compares and renders_images):
                 continue
-            answer = await _render(server, sample)
+            route, answer = await _render(server, sample)
             if answer.is_too_large or answer.at("features", "kwargs_data"):
                 self._sends_tensors.add(server)
             try:
-                server.layouts[name] = server.identity.engine.parse_layout(answer.body, None)
+                if not route:
+                    raise ValueError
+                server.layouts[name] = route.parse(answer.body, None)
+                server.levels[name] = route.level
             except ValueError:
                 server.refusals[name] = answer
 
@@ -64,31 +70,57 @@ class Renders:
                 report.ok("tensors", server.url, "renders an image without its tensors")
 
     def _judge_routes(self, server: Server, renderers: Sequence[Server]) -> None:
-        report = server.visit.report
+        report, engine = server.visit.report, server.identity.engine
+        lacks = [name for name in server.refusals if _is_missing(server, server.refusals[name])]
+        if (
+            isinstance(server, Engine)
+            and not any("render" in one.levels.values() for one in renderers)
+            and lacks == list(server.refusals)
+        ):
+            level = "tokenize" if server.layouts else "content"
+            report.warn(
+                "render", server.url, f"{COSTS[level]} (level: {level})", cure(engine, "layouts")
+            )
+            return
         apis_by_problem: dict[tuple[str, str], list[str]] = {}
         for api in APIS.values():
             if answer := server.refusals.get(api.name):
                 apis_by_problem.setdefault(_diagnose(server, answer), []).append(api.name)
         if not apis_by_problem:
-            report.ok("render", server.url, "renders all four APIs")
-        for (problem, cure), names in apis_by_problem.items():
+            report.ok("render", server.url, "renders all four APIs (level: render)")
+        for (problem, remedy), names in apis_by_problem.items():
             message = f"does not render {', '.join(names)} ({problem})"
-            if cure == _TEMPLATE:  # then it does not serve them either
-                report.warn("render", server.url, message, cure)
+            if remedy == _TEMPLATE:  # then it does not serve them either
+                report.warn("render", server.url, message, remedy)
             elif all(any(name in other.layouts for other in renderers) for name in names):
-                report.warn("render", server.url, f"{message}, so others do that for it", cure)
+                report.warn("render", server.url, f"{message}, so others do that for it", remedy)
             else:
-                report.fail("render", server.url, f"{message}, so they are routed by load", cure)
+                report.fail(
+                    "render", server.url, f"{message}, so they are routed by their content", remedy
+                )
 
 
-async def _render(server: Server, sample: Sample) -> Answer:
-    path, fields = server.identity.engine.render_request(sample.api, None)
-    return await server.post(path, b"".join(with_fields([server.spell(sample.body)], fields)))
+def _routes(server: Server, api: Api, body: bytes) -> Sequence[LayoutRoute]:
+    return server.identity.engine.layout_routes(api, read_request(api.path, body, Caller(0)))
+
+
+def _is_missing(server: Server, answer: Answer) -> bool:
+    return Failure.NO_ROUTE in server.identity.engine.diagnose(answer.status, answer.body)
+
+
+async def _render(server: Server, sample: Sample) -> tuple[LayoutRoute | None, Answer]:
+    """By the best route that the server has, as the router does."""
+    body, answer = server.spell(sample.body), Answer(404)
+    for route in _routes(server, sample.api, body):
+        answer = await server.post(route.path, b"".join(with_fields([body], route.fields)))
+        if not _is_missing(server, answer):
+            return route, answer
+    return None, answer
 
 
 def _diagnose(server: Server, answer: Answer) -> tuple[str, str]:
-    if answer.status in (403, 404, 405):
-        has_others = bool(server.layouts)
+    if _is_missing(server, answer):
+        has_others = "render" in server.levels.values()
         return f"HTTP {answer.status}", _UPGRADE if has_others else _SCALE_OUT
     if answer.status == 200:
         return "its reply holds no layout", _UPGRADE

@@ -74,6 +74,7 @@ class Server:
         self.identity = Identity()
         self.is_up = False
         self.layouts: dict[str, Layout] = {}  # by the sample's name
+        self.levels: dict[str, str] = {}  # of the routes that made those
         self.refusals: dict[str, Answer] = {}  # of the samples that it did not render
         self._stalled: Answer | None = None
 

@@ -39,7 +39,7 @@ async def test_each_rank_is_probed(start_backend, examine):
 
 async def test_without_events_the_flag_is_given_and_history_predicts(start_backend, examine):
     verdict = await examine(await start_backend(events=False))
-    assert verdict.problems() == {"events": "failure"}
+    assert verdict.problems() == {"events": "warning"}
     assert """--kv-events-config '{"enable_kv_cache_events": true""" in verdict.text("events")
     assert "warm 112 predicted and 112 cached" in verdict.text("probe")
 

@@ -28,11 +28,14 @@ def other_pixel_limit(body):
     return render(body, media_tokens=64) if is_large else render(body)
 
 
-async def test_missing_render_routes_fail_unless_another_server_has_them(start_backend, examine):
+@pytest.mark.parametrize(("routes", "level"), [(set(), "content"), ({"tokenize"}, "tokenize")])
+async def test_an_engine_without_render_is_told_its_level(start_backend, examine, routes, level):
     bare, able = await start_backend(), await start_backend()
-    bare.always["render"] = answer(403)
+    bare.layout_routes = routes
+    bare.always["other"] = answer(404)
     alone = await examine(bare)
-    assert alone.problems() == {"render": "failure"}
+    assert alone.problems() == {"render": "warning"}
+    assert f"(level: {level})" in alone.text("render")
     assert "--enable-scale-out" in alone.text("render")
     assert (await examine(bare, able)).problems() == {"render": "warning"}
     assert (await examine(bare, renderers=[able])).problems() == {}

@@ -96,7 +96,9 @@ class Warmroute(Program):
         *flags: str,
         core: int | None = None,
         variables: Mapping[str, str] | None = None,
+        has_events: bool = True,
     ) -> None:
+        self._events = "live" if has_events else "off"
         port, admin_port = free_port(), free_port()
         command = [sys.executable, "-m", "router", "serve", *flags]
         command += [f"--port={port}", f"--admin-port={admin_port}"]
@@ -120,7 +122,7 @@ class Warmroute(Program):
         if not super()._is_ready():
             return False
         backends = fetch(f"{self._admin_url}/state").json()["backends"]
-        return all(backend["healthy"] and backend["events"] == "live" for backend in backends)
+        return all(backend["healthy"] and backend["events"] == self._events for backend in backends)
 
 
 class Peer(Program):
@@ -149,13 +151,13 @@ def simulated_engines(count: int, cache_tokens: int, logs: Path) -> Iterator[Seq
 
 
 @contextmanager
-def real_engines(cache_tokens: int, logs: Path) -> Iterator[Sequence[Engine]]:
+def real_engines(cache_tokens: int, logs: Path, plain: bool = False) -> Iterator[Sequence[Engine]]:
     """Two of vLLM, serving a two-layer Qwen3-VL with random weights."""
     flags = [f"--max-model-len={min(cache_tokens - REAL_BLOCK_TOKENS, 16384)}"]
     flags += [f"--num-gpu-blocks-override={cache_tokens // REAL_BLOCK_TOKENS}"]
     flags += ["--kv-cache-memory-bytes=256M"]
     engines = [
-        Engine(VISION, logs / f"vllm-{name}.log", *flags, block_size=REAL_BLOCK_TOKENS)
+        Engine(VISION, logs / f"vllm-{name}.log", *flags, block_size=REAL_BLOCK_TOKENS, plain=plain)
         for name in "ab"
     ]
     with running(*engines):

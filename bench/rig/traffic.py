@@ -7,7 +7,7 @@ import uvloop
 from bench.rig.report import progress
 from bench.rig.servers import BenchmarkError
 from router.tools.loadtest.plan import Load, Plan, Target
-from router.tools.loadtest.results import Spread
+from router.tools.loadtest.results import Spread, Step
 from router.tools.loadtest.runner import run
 from router.tools.loadtest.workloads import Synthetic
 
@@ -28,7 +28,7 @@ class Traffic:
     warmup_s: float
     duration_s: float
 
-    def send(self, name: str, url: str, model: str, time_scale: float) -> Outcome:
+    def step(self, name: str, url: str, model: str, time_scale: float) -> Step:
         """Every call has the same lengths and arrival times, with new words and pixels."""
         plan = Plan(
             targets=[Target(name, url)],
@@ -43,6 +43,10 @@ class Traffic:
         (step,) = uvloop.run(run(plan)).steps
         if step.errors:
             raise BenchmarkError(f"not every request to {name} succeeded: {step.errors}")
+        return step
+
+    def send(self, name: str, url: str, model: str, time_scale: float) -> Outcome:
+        step = self.step(name, url, model, time_scale)
         if step.ttft_s is None or step.hit_rate is None:
             raise BenchmarkError(f"{name} got no request in the measured time: raise --time-scale")
         progress(

@@ -339,7 +339,7 @@ class FollowUp:
         self._timer: asyncio.TimerHandle | None = None
         # A URL may work only once, and that once is the engine's. And a renderer decodes media on
         # the thread that serving uses, so a request that is in the right place already can wait.
-        outline = job.request.outline()
+        self._outline = outline = job.request.outline()
         self.look(not outline.media_urls and (lookup.source == "skipped" or not outline.media_at))
 
     @property
@@ -358,6 +358,8 @@ class FollowUp:
             lookup.wants_render = False
             if isinstance(render, str):
                 behind["shed"] += not lookup.was_shed
+                if render != "busy" and not lookup.was_shed:
+                    self._remember_content()
                 lookup.was_shed = True
             else:
                 lookup.render, lookup.may_render = render, False
@@ -395,8 +397,14 @@ class FollowUp:
         if served and self._job and self._needs_body:
             asyncio.get_running_loop().call_later(LAST_LOOK_S, self.look)
 
+    def _remember_content(self) -> None:
+        """It gets no layout after all, so its next turn can find it only by that."""
+        content = self._resolver.contents.prompt(self._replicas.group, self._outline, 0)
+        self._rank.content_cache.remember(content.layout)
+
     def _settle(self, layout: Layout | str) -> None:
         if isinstance(layout, str):
+            self._remember_content()
             return
         booking, forecast = self._booking, self._booking.forecast
         # Another group has other tokens, so its estimate stands.

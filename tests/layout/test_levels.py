@@ -30,6 +30,7 @@ def start_plain(start_backend, start_router):
         backends = [await start_backend(events=events, **options) for _ in range(count)]
         for backend in backends:
             backend.layout_routes, backend.reports_cached_tokens = set(routes), False
+            backend.always["other"] = answer(404)
         return await start_router(*backends), backends
 
     return start

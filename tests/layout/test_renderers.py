@@ -35,7 +35,7 @@ def fresh(number):
 )
 async def test_a_failed_render_routes_by_content(start_fleet, failure, reason):
     router, renderer, _ = await start_fleet(render={"timeout_s": 0.05 if failure is hang else 5})
-    renderer.always["render"] = failure
+    renderer.always["render"] = renderer.always["other"] = failure
     reply = await router.post(chat(LONG))
     assert (reply.status, reply.basis, reply.predicted) == (200, "estimated", 0)
     assert await router.metric("render_fallbacks_total", reason=reason) == 1

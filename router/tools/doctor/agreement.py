@@ -52,7 +52,7 @@ def check_agreement(engine: Engine, served: Mapping[str, Served], renderer: Serv
         report.fail("media-hashes", url, problem, f"Give both the same {_HASHING}.")
     elif hashes:
         report.ok("media-hashes", url, f"agrees with {other}")
-    elif IMAGE in served and refusal and not refusal.is_too_large:
+    elif IMAGE in served and refusal and not refusal.is_too_large and refusal.status != 404:
         problem = f"takes an image that {other} does not render ({refusal.problem})"
         report.fail("media-hashes", url, problem, "Give both the same --limit-mm-per-prompt.")
     elif IMAGE in served and not refusal:

@@ -49,7 +49,7 @@ class Renderer(VllmServer):
 class Engine(VllmServer):
     """`vllm serve` with the flags that the router needs. Later `flags` beat the defaults.
 
-    Events go to free loopback ports, which change at a restart. `events` overrides keys of
+    With `plain`, it has none of those flags. Events go to free loopback ports, which change at a restart. `events` overrides keys of
     `--kv-events-config`. With `tap`, the engine writes down what it receives.
     """
 
@@ -63,18 +63,24 @@ class Engine(VllmServer):
         variables: Mapping[str, str] | None = None,
         scale_out: bool = True,
         tap: bool = False,
+        plain: bool = False,
     ) -> None:
         sockets = {"endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
         events_config = {"enable_kv_cache_events": True, **sockets, **(events or {})}
         defaults = [
-            "--enable-prompt-tokens-details",
-            *("--kv-events-config", json.dumps(events_config), "--block-size", str(block_size)),
+            *("--block-size", str(block_size)),
             # Eager mode with a stated cache size skips compilation and the warm-up pass.
             *("--enforce-eager", "--kv-cache-memory-bytes", "64M" if model.is_stand_in else "1G"),
             *("--max-num-seqs", "32"),
         ]
         variables = {"VLLM_SERVER_DEV_MODE": "1", **(variables or {})}
-        if scale_out:
+        if not plain:
+            defaults += [
+                "--enable-prompt-tokens-details",
+                "--kv-events-config",
+                json.dumps(events_config),
+            ]
+        if scale_out and not plain:
             defaults.append("--enable-scale-out")
         self._tap = log.with_suffix(".posts")
         if tap:

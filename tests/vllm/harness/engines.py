@@ -49,7 +49,8 @@ class Renderer(VllmServer):
 class Engine(VllmServer):
     """`vllm serve` with the flags that the router needs. Later `flags` beat the defaults.
 
-    With `plain`, it has none of those flags. Events go to free loopback ports, which change at a restart. `events` overrides keys of
+    With `plain`, it has none of those flags.
+    Events go to free loopback ports, which change at a restart. `events` overrides keys of
     `--kv-events-config`. With `tap`, the engine writes down what it receives.
     """
 

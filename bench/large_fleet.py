@@ -24,6 +24,10 @@ class WithAdapters(Stub):
         listing = {"object": "list", "data": [{"id": MODEL, "root": MODEL}, *cards]}
         self._pages[b"/v1/models"] = msgspec.json.encode(listing)
 
+    def reply(self, path: bytes, body: bytes, transport: asyncio.Transport) -> bytes:
+        """Every request here names a model that it lacks."""
+        return super().reply(b"" if body else path, b"", transport)
+
 
 async def measure(router: Warmroute, idle_s: float) -> list[list[str]]:
     def cpu_s_since(start: tuple[float, float]) -> tuple[float, float]:

@@ -24,7 +24,9 @@ from router.layout.resolver import Resolver
 from router.media.frontend import FrontendDecoder
 from router.media.store import MediaStore
 from router.policy.dispatcher import Dispatcher
+from router.proxy.cors import Cors
 from router.proxy.listener import Listener, ListenError
+from router.proxy.realtime import Realtime
 from router.proxy.server import Proxy
 from router.routing.core import Core
 from router.routing.intake import Intake
@@ -96,9 +98,9 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
         store = MediaStore(settings.allow_media_hosts, limits.media_store_bytes)
         stack.push_async_callback(store.close)
         decoder = FrontendDecoder(store, settings.media_url)
-    keys, workers = Keys(upstream), Workers()
+    keys, workers, cors = Keys(upstream), Workers(), Cors(fleet, upstream)
     renderers = Renderers(fleet, upstream, settings.render.timeout_s)
-    for part in (membership, renderers, workers, keys):
+    for part in (membership, renderers, workers, keys, cors):
         stack.push_async_callback(part.close)
     stack.callback(asyncio.create_task(_tidy(fleet, index, upstream, stats)).cancel)
 
@@ -109,13 +111,16 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     tenants = Tenants(settings, fleet, keys)
     intake = Intake(settings, fleet, tenants, workers, decoder)
     has_defaults = any(model.mm_processor_kwargs for model in settings.models.values())
+    router = Router(core, fleet, refresh, resolver, stages, stored, stats, tracer)
     proxy = Proxy(
         tenants=tenants,
         intake=intake,
-        router=Router(core, fleet, refresh, resolver, stages, stored, stats, tracer),
-        retries=Retries(core, refresh, has_defaults, silence_s),
+        router=router,
+        retries=Retries(core, fleet, refresh, has_defaults, silence_s),
         upstream=upstream,
         fleet=fleet,
+        cors=cors,
+        realtime=Realtime(tenants, intake, router, fleet, upstream),
         refresh_models=refresh,
         decoder=decoder,
         is_draining=lambda: main.draining,

@@ -214,7 +214,7 @@ class _Origin:
 class Upstream:
     def __init__(self, ca_file: Path | None = None) -> None:
         """Raises ssl.SSLError if the file holds no certificate."""
-        self._tls = _trusting(ca_file)
+        self.tls = _trusting(ca_file)
         self._origins: dict[str, _Origin] = {}
 
     def keep(self, urls: Set[str] = frozenset()) -> None:
@@ -284,7 +284,7 @@ class Upstream:
                     lambda: Connection(origin),
                     origin.url.raw_host or "",
                     origin.url.port or 0,
-                    ssl=self._tls if origin.url.scheme == "https" else None,
+                    ssl=self.tls if origin.url.scheme == "https" else None,
                 )
         except OSError as error:
             raise _why_not_connected(error) from None

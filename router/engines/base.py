@@ -41,6 +41,8 @@ class EngineMetrics:
     ranks: dict[int, RankMetrics] = field(default_factory=dict)
     model: str | None = None
     started_at: float | None = None
+    max_adapters: int | None = None  # that one rank runs at once
+    adapters: frozenset[str] = frozenset()  # those that have requests
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,7 @@ class Failure(enum.Flag):
     MEDIA_CACHE_DRIFT = enum.auto()  # which the failure itself has mended
     NO_EMBEDDINGS = enum.auto()
     NO_PROCESSOR_FIELDS = enum.auto()
+    TOO_LONG = enum.auto()  # for its context length
 
 
 class Engine(Protocol):

@@ -3,14 +3,15 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from router.cache.backend import BackendCache
 from router.cache.index import CacheIndex
 from router.cache.turnover import Turnover
 from router.engines.base import RankMetrics
-from router.engines.identity import Identity
+from router.engines.identity import Identity, ModelCard, parse_models
+from router.fleet.adapters import AdapterSlots
 from router.fleet.health import Breaker, Health
 from router.fleet.levels import COSTS, LEVELS, cure
 from router.fleet.subscriber import StreamStatus
@@ -34,6 +35,7 @@ class Rank(Target):
     content_cache: BackendCache
     turnovers: tuple[Turnover, Turnover]
     stream: StreamStatus = field(default_factory=StreamStatus)
+    slots: AdapterSlots = field(default_factory=AdapterSlots)
 
     @property
     def is_up(self) -> bool:
@@ -88,6 +90,8 @@ class Backend:
         self.listing = b""
         self.levels: dict[str, str | None] = dict.fromkeys(LEVELS)  # None until it has shown
         self.missing_routes: dict[str, Breaker] = {}  # by path
+        self.max_model_len = math.inf  # also if it does not say
+        self.adapters: frozenset[str] = frozenset()
         self.ranks: dict[int, Rank] = {}
         self._index = index
         self._on_change = on_change
@@ -120,8 +124,21 @@ class Backend:
 
     def set_identity(self, identity: Identity) -> None:
         changed, self.identity, self.engine = identity != self.identity, identity, identity.engine
-        self.listing = self.listing if identity.needs_key else identity.listing
+        if not identity.needs_key:
+            self.listing = identity.listing
+            if changed:
+                self._read_cards(identity.cards.values())
         self.update(changed)
+
+    def set_keyed_listing(self, listing: bytes) -> None:
+        before, self.listing = self.max_model_len, listing
+        self._read_cards(parse_models(listing))
+        self.update(self.max_model_len != before)
+
+    def _read_cards(self, cards: Collection[ModelCard]) -> None:
+        lengths = (card.max_model_len for card in cards if not card.parent)
+        self.max_model_len = next(lengths, None) or math.inf
+        self.adapters = frozenset(card.id for card in cards if card.parent)
 
     def keep_ranks(self, numbers: list[int]) -> None:
         if numbers == list(self.ranks):

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from cachetools import LRUCache
+
 from router.cache.index import CacheIndex
 from router.engines.identity import Group
 from router.fleet.backend import Backend, Rank
@@ -13,6 +15,7 @@ from router.protocol.edit import Edits
 from router.protocol.errors import ApiError
 from router.settings import BackendSettings, ModelSettings, Settings
 
+MAX_UNLISTED = 4096
 _MODELS_NAMED = 8
 _NO_SETTINGS = ModelSettings()
 
@@ -36,6 +39,8 @@ class Route:
     encoders: list[Rank] = field(default_factory=list)
     groups: dict[Group, Replicas] = field(default_factory=dict)
     roles: set[str] = field(default_factory=set)
+    context_lengths: set[float] = field(default_factory=set)
+    is_adapter: bool = False
 
 
 class _Routes(dict[str | None, Route]):
@@ -53,6 +58,8 @@ class Fleet:
         self.routes = _Routes(self._find_route)  # by model; None stands for any
         self._settings = settings
         self._index = index
+        # Names that an engine served before it listed them: its group, and who has refused them.
+        self._unlisted: LRUCache[str, tuple[Group, set[str]]] = LRUCache(MAX_UNLISTED)
 
     def keep(self, members: Iterable[BackendSettings]) -> None:
         """Makes these the servers. Of two entries for one the later counts."""
@@ -123,24 +130,46 @@ class Fleet:
         backends = self.backends.values()
         if not model:
             return list(backends)
-        return self.by_model.get(model) or [one for one in backends if not one.identity.cards]
+        listing = self.by_model.get(model, [])
+        if model in self._unlisted:
+            group, refusing = self._unlisted[model]
+            alike = [one for one in backends if one.group == group and one.url not in refusing]
+            listing = list(dict.fromkeys(listing + alike))
+        return listing or [one for one in backends if not one.identity.cards]
+
+    def may_be_unlisted(self, model: str) -> bool:
+        """A LoRA resolver loads an adapter on first use, and only then does the engine list it."""
+        return all(model in one.adapters for one in self.by_model.get(model, ()))
+
+    def note_unlisted(self, model: str, server: Backend, refusing: Iterable[Backend]) -> None:
+        """One engine has served it, so its like are taken to, until they refuse."""
+        self._unlisted[model] = server.group, {one.url for one in refusing}
+        self.routes.clear()
+
+    def note_refusal(self, model: str, backend: Backend) -> None:
+        if model in self._unlisted:
+            self._unlisted[model][1].add(backend.url)
+            self.routes.pop(model, None)
 
     def _find_route(self, model: str | None) -> Route:
         route = Route(self._model_settings.get(model or "", _NO_SETTINGS))
-        for backend in self.serving(model):
+        serving = self.serving(model)
+        route.is_adapter = any(model in backend.adapters for backend in serving)
+        for backend in serving:
             if not (ranks := [rank for rank in backend.ranks.values() if rank.available]):
                 continue
             route.roles.add(backend.settings.role)
             if backend.settings.role == "encode":
                 route.encoders += ranks
                 continue
-            card = backend.identity.cards.get(model or "")
-            adapter = model if card and card.parent else None
+            route.context_lengths.add(backend.max_model_len)
+            adapter = model if route.is_adapter else None
             replicas = route.groups.setdefault(backend.group, Replicas(backend.group, adapter))
             replicas.backends.append(backend)
             replicas.ranks += ranks
             route.ranks += ranks
-        if not model or model in self.by_model:  # else any client could make the table grow
+        # Else any client could make the table grow.
+        if not model or model in self.by_model or model in self._unlisted:
             self.routes[model] = route
         return route
 

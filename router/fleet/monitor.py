@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Coroutine, Hashable, Mapping
 from dataclasses import dataclass
@@ -76,7 +77,8 @@ class Monitor:
         with contextlib.suppress(OSError):
             if backend.identity.needs_key:
                 status, listing = await self._get("/v1/models", self._keyed_headers())
-                backend.listing = listing if status == 200 else backend.listing
+                if status == 200:
+                    backend.set_keyed_listing(listing)
                 return
             identity = await list_models(self._get, backend.identity.version)
             if identity.group == backend.identity.group:
@@ -269,6 +271,8 @@ class Monitor:
                 rank.take_figures(figures)
                 report = EngineReport(figures.running, figures.waiting, figures.kv_usage)
                 self._on_report(rank, report)
+                rank.slots.limit = metrics.max_adapters or math.inf
+                rank.slots.foreign = metrics.adapters if rank.foreign else frozenset()
         backend.update(is_renamed)
 
     def _start_over(self) -> None:

@@ -18,6 +18,7 @@ from router.fleet.backend import Backend, Rank
 from router.fleet.fleet import Fleet, Replicas
 from router.fleet.health import STRIKES, Breaker
 from router.fleet.levels import LEVELS
+from router.layout.room import with_room
 from router.log import Warnings
 from router.media.rewrite import Rewriter
 from router.protocol.apis import Api
@@ -51,6 +52,7 @@ class RenderJob:
     refused_by: Container[Backend] = ()  # those that do not take its key
     rewriter: Rewriter | None = None
     has_new_urls: bool = False  # that no engine has fetched yet, and that may work only once
+    was_too_long: bool = False  # for a renderer, though perhaps not for every engine
     refusal: tuple[int, bytes] | None = None  # a renderer's status and reply
 
 
@@ -131,7 +133,12 @@ class Renderers:
     ) -> Slot | str:
         """The least loaded lane, and not on `avoid` if there is a choice. Or why there is none."""
         now, has_media = time.monotonic(), bool(job.request.outline().media_at)
-        servers = [one for one in self._serving(replicas) if one not in job.refused_by]
+        servers = with_room(
+            [one for one in self._serving(replicas) if one not in job.refused_by],
+            [one for one in replicas.backends if one not in job.refused_by],
+            job.request,
+            job.was_too_long,
+        )
         if not servers:
             return "unreachable"
         routes = servers[0].engine.layout_routes(job.api, job.request)
@@ -263,7 +270,8 @@ class Render:
             self._note_success()
         elif result in _RENDERERS_FAULTS:
             self._strike()
-        if urgency and result in ("unreachable", "no_route"):
+        has_outgrown = result == "rejected" and job.was_too_long
+        if urgency and (has_outgrown or result in ("unreachable", "no_route")):
             slot = self._renderers.choose(job, replicas, urgency, self._server)
             if not isinstance(slot, str):
                 self._lane.load -= 1
@@ -327,6 +335,9 @@ class Render:
             server.warnings.warn(route.path, lacks, renders_others and route.level == "render")
             return await self._ask(job, replicas)
         self._refused_with, job.refusal = status, (status, reply)
+        if Failure.TOO_LONG in failure:
+            lengths = {one.max_model_len for one in (server, *replicas.backends)}
+            job.was_too_long = server.max_model_len < max(lengths)
         is_clients = Failure.BAD_MEDIA in failure or (400 <= status < 500 and status != 429)
         return "rejected" if is_clients else "error"
 

@@ -11,6 +11,7 @@
     is likely to gain more than a render takes      its render
     is any other                                    nothing         yes
 
+One that is left without a layout is also matched by its content.
 A sample of the requests that need no render gets one behind, as a check. bench/README.md says
 what each rule earns.
 """
@@ -50,6 +51,8 @@ MIN_DEADLINE_S, UNMEASURED_DEADLINE_S = 0.5, 2.0
 MIN_NEW_SHARE = 1 / 32
 # What an item in an encoder's cache saves, as a share of computing its tokens.
 ENCODER_SHARE = 0.5
+# Of a request. If a render is to come, content must find so much more to be worth losing that.
+MIN_CONTENT_LEAD = 0.25
 # URLs, which bounds their memory. One that is forgotten only counts as new again.
 MAX_FETCHED_URLS = 100_000
 # Seconds after a reply, by when its events are in.
@@ -127,15 +130,15 @@ class Resolver:
         return Lookup(by_content, "content", failure=result)
 
     def _fall_back(self, job: RenderJob, replicas: Replicas, lookup: Lookup) -> None:
-        """To the request's content, if it gets no layout and the memo finds no longer hit."""
+        """To the request's content, if it gets no layout in time and the memo finds less."""
         outline, group = job.request.outline(), replicas.group
-        if not (lookup.failure or not lookup.may_render or self.renderers.is_failing(job, group)):
+        gets_none = lookup.failure or not lookup.may_render or self.renderers.is_failing(job, group)
+        if not (gets_none or job.has_new_urls):
             return
         lookup.content = content = self.contents.prompt(group, outline, job.request.key)
         by_memo, by_content = (self._best_share(one, replicas) for one in (lookup.prompt, content))
-        if by_memo > by_content or (
-            lookup.render and not lookup.render.task.done() and not by_content
-        ):
+        is_coming = not gets_none or (lookup.render and not lookup.render.task.done())
+        if by_content < by_memo + (MIN_CONTENT_LEAD if is_coming else 0.0):
             return
         if lookup.wants_render and not job.has_new_urls:  # which shows when renders work again
             self.start_render(job, replicas, lookup, Urgency.OPTIONAL)

@@ -52,6 +52,7 @@ class Found:
     name: str
     part: Fields
     key: str  # the one that holds its data
+    is_bare: bool = False  # the request has only that key's value
 
     @property
     def modality(self) -> str:
@@ -108,13 +109,29 @@ class MediaFinder:
             pieces.append(b"]")
         return pieces if len(self.found) > before else [value]
 
+    def split_urls(self, name: str, value: Raw, key: str) -> list[Piece]:
+        """For a list of bare URLs, each of which a part would hold under `key`."""
+        if not opens_with(value, b"[") or not (urls := split_list(value)):
+            return [value]
+        pieces: list[Piece] = []
+        for at, url in enumerate(urls):
+            pieces.append(b"," if at else b"[")
+            is_text = opens_with(url, b'"')
+            pieces.append(
+                self._add(Found(f"{name}[{at}]", {key: url}, key, True)) if is_text else url
+            )
+        return [*pieces, b"]"]
+
+    def _add(self, found: Found) -> Found:
+        if len(self.found) == MAX_MEDIA:
+            raise too_many(f"{MAX_MEDIA:,} media items")
+        self.found.append(found)
+        return found
+
     def _split_object(self, name: str, fields: Fields, depth: int, is_part: bool) -> list[Piece]:
         if is_part and (key := _media_key(fields)):
-            if len(self.found) == MAX_MEDIA:
-                raise too_many(f"{MAX_MEDIA:,} media items")
             _check_size(fields)
-            self.found.append(Found(name[-200:], fields, key))
-            return [self.found[-1]]
+            return [self._add(Found(name[-200:], fields, key))]
         before = len(self.found)
         inner = {
             key: self.split(f"{name}.{key}", value, depth + 1, True)

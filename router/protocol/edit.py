@@ -4,7 +4,6 @@ An edited body is put together from the client's own text, field by field and in
 """
 
 import hashlib
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,17 @@ import msgspec
 import xxhash
 from msgspec import Raw
 
-from router.protocol.apis import APIS, CHAT, COMPLETIONS, MESSAGES, Api
+from router.protocol.apis import (
+    APIS,
+    CHAT,
+    COHERE_EMBED,
+    COMPLETIONS,
+    MESSAGES,
+    POOLING,
+    SYSTEM_ONE,
+    Api,
+)
+from router.protocol.batch import count_prompts
 from router.protocol.content import Found, MediaFinder, Piece
 from router.protocol.draft import Draft, MediaPart
 from router.protocol.errors import ApiError
@@ -34,8 +43,11 @@ from router.protocol.processor import merge_processor_kwargs
 # A key may also be spelled with escapes, or in UTF-16.
 _DISGUISES = (b"\\u006", b"\\u007", b"\0")
 _MEDIA_SIGNS = (b"image", b"audio", b"video", b"file_url", b"\\u005")
+_URL_LISTS = {
+    COHERE_EMBED: {"images": "image_url"},
+    SYSTEM_ONE: {"images": "image_url", "audio": "audio_url", "videos": "video_url"},
+}
 _STATEFUL_OR_UNCACHED = ("previous_response_id", "background", "echo")
-_OPENS_BATCH = re.compile(rb'\[\s*["[]').match
 _CLIENT_TOOLS = (None, "function", "custom", "namespace")
 
 
@@ -64,6 +76,9 @@ def edit_body(
     defaults = edits.processor_defaults.get(value_of(fields, "model") or "")
     if path.startswith(MESSAGES.path):  # it has no field for either
         namespace = defaults = None
+    if path == POOLING and edits.decodes_images and is_set(fields, "data"):
+        message = "This router does not accept `data`, in which a plugin may find URLs to fetch."
+        raise ApiError(400, "refused_field", message, "data")
     drafts_always = bool(api and edits.has_prefillers)
     has_encoders = bool(api and edits.has_encoders)
     drafts_media = edits.decodes_images or has_encoders
@@ -73,7 +88,12 @@ def edit_body(
     finder = MediaFinder()
     document: dict[str, list[Piece]] = {name: [value] for name, value in fields.items()}
     if signs and any(sign in body for sign in (*signs, *_DISGUISES)):
-        document |= {name: finder.split(name, fields[name]) for name in fields if name != "tools"}
+        lists = _URL_LISTS.get(path, {})
+        for name, value in fields.items():
+            if name in lists:
+                document[name] = finder.split_urls(name, value, lists[name])
+            elif name != "tools" and path != SYSTEM_ONE:  # whose `state` is read as text
+                document[name] = finder.split(name, value)
     moved = namespace is not None and _move_uuids(finder.found, namespace)
     if defaults:
         changes = changes | _with_defaults(fields, defaults, bool(finder.found))
@@ -137,7 +157,7 @@ def _join(document: dict[str, list[Piece]], draft: Draft | None) -> bytes:
                 part, added = _describe(piece, size)
                 draft.media.append(part)
             else:
-                added = _texts_of(piece.part)
+                added = [piece.part[piece.key]] if piece.is_bare else _texts_of(piece.part)
             texts += added
             size += sum(map(len, added))
         if draft:
@@ -157,7 +177,9 @@ def _describe(found: Found, start: int) -> tuple[MediaPart, list[Text]]:
     holder, key = found.source()
     text = _unescaped(holder[key]) if key in holder and opens_with(holder[key], b'"') else None
     spelled = _texts_of(holder, {key: [text]} if text else {})
-    if holder is not found.part:
+    if found.is_bare and text:
+        spelled = [text]
+    elif holder is not found.part:
         spelled = _texts_of(found.part, {found.key: spelled})
     digest = xxhash.xxh3_128()
     at = stop = start
@@ -207,7 +229,7 @@ def _read_source(part: MediaPart, text: bytes, at: int, is_bare: bool) -> None:
 
 
 def _can_hand_over(fields: Fields, is_completion: bool) -> bool:
-    if is_completion and _is_batch(fields):
+    if is_completion and count_prompts(COMPLETIONS.path, fields) > 1:
         return False
     # The engine itself runs a built-in tool, and then generates again.
     if "input" in fields and has_engine_tools(fields):
@@ -219,14 +241,6 @@ def _can_hand_over(fields: Fields, is_completion: bool) -> bool:
         return False
     uncached = is_set(fields, "prompt_logprobs") or is_set(fields, "prompt_embeds")
     return not uncached and not any(value_of(fields, name) for name in _STATEFUL_OR_UNCACHED)
-
-
-def _is_batch(fields: Fields) -> bool:
-    try:
-        prompt = fields.get("prompt")
-        return bool(prompt and _OPENS_BATCH(prompt) and split_list(prompt)[1:])
-    except ApiError:  # too many to split
-        return True
 
 
 def has_engine_tools(fields: Fields) -> bool:

@@ -3,12 +3,12 @@
 import hashlib
 import secrets
 
-from router.protocol.apis import RESPONSES
+from router.protocol.apis import CHAT, COHERE_CHAT, COHERE_EMBED, RESPONSES, TOKENIZING
 from router.protocol.errors import ApiError
 from router.protocol.jsontext import Fields, is_set, to_json, value_of
 
-# These run no model. Every other JSON route of vLLM takes `cache_salt`.
-_UNCACHED = frozenset({"/tokenize", "/detokenize", "/v1/messages/count_tokens"})
+# vLLM drops `cache_salt` on these alone. Each is given with the route to use in its place.
+UNSALTED = {COHERE_CHAT: CHAT.path, COHERE_EMBED: "/v1/embeddings"}
 _TAG_CHARACTERS = 24
 
 
@@ -17,7 +17,7 @@ def isolating_fields(
 ) -> dict[str, str]:
     """Raises ApiError."""
     changes = {}
-    if cache_group is not None and path not in _UNCACHED:
+    if cache_group is not None and path not in TOKENIZING:
         changes["cache_salt"] = _digest(cache_group, _name(fields, "cache_salt"))[:32]
     if path == RESPONSES.path:
         chosen = _name(fields, "request_id") or f"resp_{secrets.token_hex(12)}"

@@ -8,6 +8,7 @@ import msgspec
 import xxhash
 
 from router.protocol.apis import APIS, COMPLETIONS, RESPONSES
+from router.protocol.batch import count_prompts, count_samples
 from router.protocol.draft import Draft
 from router.protocol.edit import Edits, edit_body, has_engine_tools
 from router.protocol.errors import ApiError
@@ -93,6 +94,10 @@ class Request:
     parallel: bool = False
     priority: int = 0
     max_output_tokens: int | None = None
+    prompts: int = 1  # of a batch
+    samples: int = 1  # of each prompt, or its beams
+    is_text: bool = False  # on a route without a layout, so that its size tells its tokens
+    truncates: bool = False  # its prompt, to an engine's context length
     stored_id: str | None = None  # of the stored response that it continues or asks for
     has_side_effect: bool = False  # that outlasts its connection, so it must never run twice
     is_background: bool = False  # its client needs the opening event, to cancel it by
@@ -150,9 +155,12 @@ def _read(path: str, body: bytes, caller: Caller) -> Request:
             is_respelled = isinstance(fields, Respelled)
             request.fields = fields = split_object(edited)
             request.edited_body = restore_nan(edited) if is_respelled else edited
+    request.prompts, request.samples = count_prompts(path, fields), count_samples(fields)
     if api := APIS.get(path):
         request.key = _digest(path, fields, caller.scope)
         request.parallel = steers
+        cuts = (value_of(fields, name) for name in _TRUNCATION.intersection(fields))
+        request.truncates = any(cut not in (None, "disabled") for cut in cuts)
         _read_options(request, fields)
         request.is_plain = not any(_is_on(fields, x) for x in _PROMPT_OPTIONS.intersection(fields))
         if "cache_salt" in fields and isinstance(salt := value_of(fields, "cache_salt"), str):
@@ -164,6 +172,10 @@ def _read(path: str, body: bytes, caller: Caller) -> Request:
             request.is_background = value_of(fields, "background") is True
             earlier = value_of(fields, "previous_response_id")
             request.stored_id = earlier if isinstance(earlier, str) else None
+    else:
+        _read_options(request, fields)
+        request.streamed = False  # its events are not read, so no first token is seen
+        request.is_text = b"base64" not in body and b"input_audio" not in body
     return request
 
 

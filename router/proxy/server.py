@@ -11,8 +11,16 @@ from router.engines.identity import merge_listings
 from router.fleet.fleet import Fleet
 from router.fleet.health import StalledError
 from router.media.frontend import PIXEL_ROUTE, FrontendDecoder
-from router.protocol.apis import APIS, FORM_PASS_THROUGH, JSON_PASS_THROUGH, STORED_RESPONSE
+from router.protocol.apis import (
+    APIS,
+    FORM_PASS_THROUGH,
+    JSON_PASS_THROUGH,
+    REALTIME,
+    STORED_RESPONSE,
+)
 from router.protocol.errors import ApiError
+from router.proxy.cors import Cors, is_preflight
+from router.proxy.realtime import Realtime
 from router.proxy.relay import AbortedError, Relay
 from router.routing.intake import Body, Intake
 from router.routing.plan import Plan
@@ -24,6 +32,7 @@ from router.upstream import Upstream, UpstreamError
 
 REQUEST_ID_HEADER = "x-warmroute-request-id"
 _STORED, _PIXELS = "/v1/responses/{id}", PIXEL_ROUTE + "{token}"
+_OWN_PAGES = ("/v1/models", "/health", "/ready")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -34,6 +43,8 @@ class Proxy:
     retries: Retries
     upstream: Upstream
     fleet: Fleet
+    cors: Cors
+    realtime: Realtime
     refresh_models: Callable[[], Awaitable[None]]
     decoder: FrontendDecoder | None
     is_draining: Callable[[], bool]
@@ -43,6 +54,20 @@ class Proxy:
 
     async def handle(self, client: web.BaseRequest) -> web.StreamResponse:
         """Raises ApiError."""
+        if (origin := client.headers.get("Origin")) is None:
+            return await self._dispatch(client)
+        if is_preflight(client):
+            return await self.cors.preflight(client.headers)
+        try:
+            reply = await self._dispatch(client)
+        except ApiError as error:
+            error.headers |= await self.cors.reply_headers(origin)
+            raise
+        if client.rel_url.raw_path in _OWN_PAGES:
+            reply.headers.update(await self.cors.reply_headers(origin))
+        return reply
+
+    async def _dispatch(self, client: web.BaseRequest) -> web.StreamResponse:
         route = path = client.rel_url.raw_path
         if stored := STORED_RESPONSE.fullmatch(path):
             route = _STORED + (stored[2] or "")
@@ -106,6 +131,8 @@ class Proxy:
                 status, first = await relay.begin(answer, headers, not request.is_background)
                 if status != 200 and await self.retries.after_reply(plan, status, first):
                     return None
+                if status == 200 and plan.job.is_unlisted:
+                    await self.retries.after_unlisted(plan)
                 plan.begin(status or 200)
                 reply = await relay.run(first, plan)
             finally:
@@ -136,6 +163,9 @@ class Proxy:
             )
         finally:
             body.release()
+
+    async def session(self, client: web.BaseRequest, route: str) -> web.StreamResponse:
+        return await self.realtime.relay(client, route)
 
     async def models(self, client: web.BaseRequest, route: str) -> web.Response:
         sender = await self.tenants.admit(route, client.headers.copy())
@@ -173,6 +203,7 @@ ROUTES: dict[str, tuple[str, Callable[..., Awaitable[web.StreamResponse]], str]]
     **dict.fromkeys(
         JSON_PASS_THROUGH + FORM_PASS_THROUGH, ("POST", Proxy.forward, "Routed by load.")
     ),
+    REALTIME: ("GET", Proxy.session, "A WebSocket session, on a backend of the model it names."),
     "/v1/models": ("GET", Proxy.models, "The models of all backends."),
     "/health": ("GET", Proxy.health, "200 while the process runs. Needs no key."),
     "/ready": ("GET", Proxy.ready, "503 with no backend, or during a drain. Needs no key."),

@@ -1,25 +1,30 @@
 """Decides where a request goes. It does no I/O, so the server and the simulator both run it."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import cast
 
 from router.cache.index import CacheIndex
-from router.fleet.backend import Rank
-from router.fleet.fleet import Fleet
+from router.fleet.adapters import with_a_slot
+from router.fleet.backend import Backend, Rank
+from router.fleet.fleet import Fleet, Route
 from router.layout.resolver import Lookup
 from router.policy.demand import Demand
 from router.policy.dispatcher import Booking, Dispatcher, Offer, QueueFullError
 from router.policy.target import EngineReport
+from router.protocol.apis import GENERATING, TOKENIZING
 from router.protocol.errors import ApiError
 from router.protocol.prompt import Prompt
+from router.routing.context import are_counted, longer_than_refused, with_room
 from router.routing.job import Fault, Job, last_error, still_allowed
 from router.routing.plan import Observer, Plan
 from router.routing.stats import Stats
 
 # A decoder computes this much itself sooner than a prefiller and a transfer could.
 LOCAL_PREFILL_TOKENS, LOCAL_PREFILL_SHARE = 256, 0.25
-# What a body without a layout weighs: most large ones are audio or images, not tokens.
+# What a prompt without a layout weighs: most large ones are audio or images, not tokens.
 _BYTES_PER_TOKEN, _MAX_GUESSED_TOKENS = 4, 8192
+MAX_UNLISTED_TRIES = 8  # which bounds the cost of a misspelt model
 
 Prompts = dict[Hashable, Prompt]
 
@@ -53,7 +58,7 @@ class Core:
         """
         if prefill:
             prompts: Prompts = {prefill.rank.group: Prompt.unknown(prefill.prompt_tokens)}
-            demand = _demand(job, self.decoders(prefill), prompts)
+            demand = _demand(job, self._with_a_slot(job, self.decoders(prefill)), prompts)
             demand.is_prefilled = True
         else:
             prompts = self._prompts(job)
@@ -99,7 +104,7 @@ class Core:
 
     def usable(self, job: Job, faults: Sequence[Fault]) -> list[Rank]:
         """The ranks that could take the job after these faults. Raises ApiError."""
-        route = self._fleet.routes[job.request.model]
+        route = self._route(job)
         ranks = route.ranks
         if refusing := job.sender.refused_by:
             ranks = [rank for rank in ranks if rank.backend not in refusing]
@@ -107,10 +112,24 @@ class Core:
             ranks = [rank for rank in ranks if rank.backend is job.owner]
         if route.settings.prefix_lm and ranks and job.api and job.request.outline().media_at:
             ranks = self._fitting(job, ranks)
+        prompts = self._prompts(job) if len(route.context_lengths) > 1 and job.render else None
+        if prompts and are_counted(prompts):  # else a shorter one is still worth a try, as the last
+            ranks, prompts = with_room(ranks, job.request, prompts), None
         if faults:
-            ranks = still_allowed(ranks, faults)
+            ranks = still_allowed(longer_than_refused(ranks, faults), faults)
         # A backend that fails some requests is better than none.
-        return [rank for rank in ranks if not rank.health.is_ejected] or ranks
+        ranks = [rank for rank in ranks if not rank.health.is_ejected] or ranks
+        return with_room(ranks, job.request, prompts) if prompts else ranks
+
+    def lacks_longer(self, job: Job, refusing: Backend) -> bool:
+        """Whether the fleet has a longer context for the job, though it cannot go there now."""
+        lookup = job.lookups.get(refusing.group)
+        tokens = lookup.prompt.total_tokens if lookup and lookup.prompt.exact else 0
+        return not job.owner and any(
+            max(refusing.max_model_len, tokens) < one.max_model_len < math.inf
+            for one in self._fleet.serving(job.request.model)
+            if one.settings.role != "encode" and one not in job.sender.refused_by
+        )
 
     def decoders(self, prefill: Plan) -> list[Rank]:
         ranks = _with_role(self.usable(prefill.job, prefill.job.faults), "decode")
@@ -118,22 +137,41 @@ class Core:
 
     def _plan(self, job: Job, demand: Demand, booking: Booking) -> Plan:
         candidates = cast(list[Rank], demand.candidates)
-        return Plan(job, booking, candidates, self._stats, self._clock, self.observer)
+        adapter = self._adapter(job)
+        return Plan(job, booking, candidates, self._stats, self._clock, self.observer, adapter)
+
+    def _route(self, job: Job) -> Route:
+        return self._fleet.routes[None if job.is_unlisted else job.request.model]
+
+    def _adapter(self, job: Job) -> str | None:
+        is_adapter = job.is_unlisted or self._route(job).is_adapter
+        return job.request.model if is_adapter and job.request.path not in TOKENIZING else None
+
+    def _with_a_slot(self, job: Job, ranks: list[Rank]) -> list[Rank]:
+        adapter = self._adapter(job)
+        return with_a_slot(adapter, ranks, self._clock()) if adapter and ranks[1:] else ranks
 
     def _prompts(self, job: Job) -> Prompts:
         prompts: Prompts = {}
-        for group in self._fleet.routes[job.request.model].groups:
+        for group in self._route(job).groups:
             if group not in job.lookups:
-                tokens = min(job.body.size // _BYTES_PER_TOKEN + 1, _MAX_GUESSED_TOKENS)
-                job.lookups[group] = Lookup(Prompt.unknown(tokens), "failed")
+                job.lookups[group] = Lookup(Prompt.unknown(_guessed_tokens(job)), "failed")
             prompts[group] = job.lookups[group].prompt
         return prompts
 
     def _first_choices(self, job: Job, prompts: Prompts) -> list[Rank]:
         """Where the job may start. Raises ApiError if that is nowhere."""
-        if not (ranks := self.usable(job, job.faults)):
-            raise last_error(job.faults)
-        if len(self._fleet.routes[job.request.model].roles) == 1 or job.owner:
+        ranks = self.usable(job, job.faults)
+        if job.is_unlisted:
+            ranks = _likeliest_to_serve(ranks, job.refusing_model)
+        if ranks:
+            return self._with_a_slot(job, self._by_role(job, ranks, prompts))
+        if job.is_unlisted and (job.refusing_model or not job.faults):
+            raise self._fleet.why_unrouted(job.request.model)
+        raise last_error(job.faults)
+
+    def _by_role(self, job: Job, ranks: list[Rank], prompts: Prompts) -> list[Rank]:
+        if len(self._route(job).roles) == 1 or job.owner:
             return ranks
         decoders = _with_role(ranks, "decode")
         decodable = {rank.group for rank in decoders}
@@ -170,11 +208,25 @@ class Core:
         raise ApiError(400, "bad_media", f"{message} The most that a backend takes is {most:,}.")
 
 
+def _guessed_tokens(job: Job) -> int:
+    prompts = job.request.prompts if job.request.is_text else 1
+    return min(job.body.size // _BYTES_PER_TOKEN + 1, prompts * _MAX_GUESSED_TOKENS)
+
+
 def _demand(job: Job, ranks: list[Rank], prompts: Prompts) -> Demand:
     request, (name, priority, _) = job.request, job.sender.tenant
     priority = request.priority if priority is None else priority
-    limit, generates = request.max_output_tokens, job.api is not None
+    limit, generates = request.max_output_tokens, request.path in GENERATING
     return Demand(ranks, prompts, name, priority, request.streamed, limit, generates)
+
+
+def _likeliest_to_serve(ranks: list[Rank], refusing: list[Backend]) -> list[Rank]:
+    """For a name that none lists: each base model first, and there the engines with adapters."""
+    if len(refusing) >= MAX_UNLISTED_TRIES:
+        return []
+    tried = {backend.group for backend in refusing}
+    ranks = [rank for rank in ranks if rank.group not in tried] or ranks
+    return [rank for rank in ranks if rank.slots.limit < math.inf or rank.backend.adapters] or ranks
 
 
 def _with_role(ranks: list[Rank], *roles: str) -> list[Rank]:

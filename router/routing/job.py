@@ -24,7 +24,7 @@ MAX_FAILURES = 3
 # Reasons for a retry. After the last two, the request has only to be sent in another form.
 BLAMED = ("disconnected", "status", "no_answer")
 MENDABLE = ("media_cache", "stage")
-RETRY_REASONS = ("unreachable", *BLAMED, "stalled", "model_gone", *MENDABLE)
+RETRY_REASONS = ("unreachable", *BLAMED, "stalled", "model_gone", "too_long", *MENDABLE)
 
 
 class Tenant(NamedTuple):
@@ -59,10 +59,15 @@ class Job:
     render: RenderJob | None = None  # None on a route without render
     rewriter: Rewriter | None = None  # None if every engine gets the same body
     owner: Backend | None = None  # of the stored response that it names: no other can answer
+    is_unlisted: bool = False  # no engine is known to serve its model, so a few are tried
     lookups: dict[Hashable, Lookup] = field(default_factory=dict)  # by group
     faults: list[Fault] = field(default_factory=list)
     # Where it failed, and when. Only another's success shows that it was not its own doing.
     suspects: list[tuple[Rank, float]] = field(default_factory=list)
+
+    @property
+    def refusing_model(self) -> list[Backend]:
+        return [fault.rank.backend for fault in self.faults if fault.reason == "model_gone"]
 
     def suspect(self, rank: Rank) -> None:
         rank.health.note_fault()
@@ -74,7 +79,9 @@ class Job:
 
         After a failure the request takes the plainest way that is left.
         """
-        if self.owner or self.request.has_side_effect or (self.render and self.render.has_new_urls):
+        if self.owner or self.is_unlisted or self.request.has_side_effect:
+            return False
+        if self.render and self.render.has_new_urls:
             return False
         return bool(self.rewriter) and all(one.reason == "media_cache" for one in self.faults)
 

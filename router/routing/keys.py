@@ -126,7 +126,8 @@ class Keys:
         except OSError:
             status, reply = 0, b""
         if status == 200:
-            backend.authorization, backend.listing = headers.get("Authorization"), reply
+            backend.authorization = headers.get("Authorization")
+            backend.set_keyed_listing(reply)
         is_json = reply.startswith(b"{") and len(reply) <= _MAX_REFUSAL_BYTES
         if verdict.status != 200 or status in (401, 403):  # a failure takes no key away
             verdict.status, verdict.reply = status, reply if is_json and status != 200 else b""

@@ -46,6 +46,7 @@ class Plan:
         stats: Stats,
         clock: Callable[[], float],
         observer: Observer,
+        adapter: str | None,
     ) -> None:
         self.job = job
         self.booking = booking
@@ -69,7 +70,12 @@ class Plan:
         self._clock = clock
         self._observer = observer
         self._started_at = clock()
+        self._adapter = adapter
+        if adapter:
+            rank.slots.enter(adapter, self._started_at)
         self._is_open, self._has_begun, self._is_served = True, False, False
+        if (content := self.lookup.content) and content is not self.lookup.prompt:
+            rank.content_cache.remember(content.layout)  # for those like it, until it is rendered
         self._url_source = _url_source(job, self.lookup)
         self._sees_events = rank.stream.state == "live"
         if rank.pin and not backend.engine.obeys_rank_header(job.api, backend.identity.version):
@@ -120,8 +126,6 @@ class Plan:
             self.booking.first_token(now)
             self._observer.made_room()
         self.booking.forecast.note_computed(now)
-        if (content := self.lookup.content) and content is not self.lookup.prompt:
-            self.rank.content_cache.remember(content.layout)  # for its next turn
         if self.follow_up:
             self.follow_up.keep_body(self._is_body_in_the_way, self._release_body)
         else:
@@ -170,6 +174,8 @@ class Plan:
                 else:
                     self._verify(usage, decision)
         finally:
+            if self._adapter:
+                self.rank.slots.leave(self._adapter, served, self._clock())
             self.booking.close(served, usage if self.is_checked else None, self._clock())
             self._observer.made_room()
         self._stats.backends[self.backend.url].outcomes[self.outcome] += 1

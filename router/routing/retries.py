@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from router.engines.base import Failure
 from router.fleet.backend import Backend, Rank
+from router.fleet.fleet import Fleet
 from router.fleet.health import StalledError
 from router.protocol.errors import ApiError
 from router.protocol.replies import NO_ANSWER, has_output
@@ -20,11 +21,13 @@ class Retries:
     def __init__(
         self,
         core: Core,
+        fleet: Fleet,
         refresh_models: Callable[[Backend], Awaitable[None]],
         has_processor_defaults: bool,
         silence_s: float | None,
     ) -> None:
         self._core = core
+        self._fleet = fleet
         self._refresh_models = refresh_models
         self._has_processor_defaults = has_processor_defaults
         self._silence_s = silence_s
@@ -41,9 +44,19 @@ class Retries:
         """For a reply that is no answer. False lets it through to the client. Raises ApiError."""
         failure = plan.backend.engine.diagnose(status, reply)
         fault = await self._mendable(plan, status, failure)
-        if fault := fault or self._engines_fault(plan, status, reply, failure):
+        if not fault and Failure.TOO_LONG in failure:
+            fault = self._too_long(plan)
+        elif not fault:
+            fault = self._engines_fault(plan, status, reply, failure)
+        if fault:
             self._note(plan, fault)
         return bool(fault)
+
+    async def after_unlisted(self, plan: Plan) -> None:
+        """An engine answers for a model that it did not list."""
+        assert plan.job.request.model
+        await self._refresh_models(plan.backend)
+        self._fleet.note_unlisted(plan.job.request.model, plan.backend, plan.job.refusing_model)
 
     def after_error(self, plan: Plan, error: Exception) -> None:
         """Raises ApiError, unless the request may be sent again."""
@@ -69,7 +82,8 @@ class Retries:
         return self._note(plan, fault)
 
     def _note(self, plan: Plan, fault: Fault) -> None:
-        plan.outcome = "backend_error"
+        is_clients = fault.reason in ("model_gone", "too_long")
+        plan.outcome = "client_error" if is_clients else "backend_error"
         plan.job.faults.append(fault)
         if fault.reason in BLAMED:
             plan.job.suspect(plan.rank)
@@ -94,9 +108,24 @@ class Retries:
         if Failure.MEDIA_CACHE_DRIFT in failure and request.outline().media_at and may_repeat:
             return Fault(plan.rank, "media_cache", _DRIFTED)
         if status == 404 and request.model and backend.identity.cards and not job.owner:
-            await self._refresh_models(backend)
+            if request.model in backend.identity.cards:
+                await self._refresh_models(backend)
+            elif request.stored_id or (Failure.NO_ROUTE in failure and not job.is_unlisted):
+                return None  # it is something else that is not found
             if request.model not in backend.identity.cards:
-                return Fault(plan.rank, "model_gone", "it no longer serves the model")
+                self._fleet.note_refusal(request.model, backend)
+                return Fault(plan.rank, "model_gone", "it does not serve the model")
+        return None
+
+    def _too_long(self, plan: Plan) -> Fault | None:
+        """None if it fits nowhere. Raises ApiError."""
+        fault = Fault(plan.rank, "too_long", "the request is too long for it")
+        if self._others(plan, fault):
+            return fault
+        if self._core.lacks_longer(plan.job, plan.backend):
+            plan.outcome, length = "client_error", plan.backend.max_model_len
+            message = f"No backend with a context length over {length:,} tokens is available."
+            raise ApiError(503, "no_backend", message)
         return None
 
     def _engines_fault(

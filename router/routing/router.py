@@ -85,8 +85,8 @@ class Router(Observer):
             job.owner = await self._stored.find(
                 request.scope, request.stored_id, job.sender.headers
             )
-        route = await self._route(request.model)
-        if job.render and not request.stored_id:
+        route = await self._find_engines(job)
+        if route and job.render and not request.stored_id:
             job.lookups = await self._resolver.resolve(job.render, route)
         trace.laid_out_at = time.monotonic()
         self._stats.delay_s.observe(trace.laid_out_at - trace.received_at)
@@ -95,7 +95,7 @@ class Router(Observer):
         """For the backend that answers, after any earlier stages. Raises ApiError."""
         while True:
             if not job.faults or job.faults[-1].reason == "model_gone":
-                await self._route(job.request.model)  # the fleet may have changed during any wait
+                await self._find_engines(job)  # the fleet may have changed during any wait
             plan = await self._book(job)
             if plan and job.rewriter and job.may_stage:
                 plan = await self._stages.run(plan, self._book)
@@ -117,6 +117,18 @@ class Router(Observer):
             )
         await self._route(job.request.model)
         return *self._core.explain(job), failures[0] if failures else None
+
+    async def _find_engines(self, job: Job) -> Route | None:
+        """None if only trying can tell whether an engine serves its model. Raises ApiError."""
+        model = job.request.model
+        if not job.is_unlisted:
+            try:
+                return await self._route(model)
+            except ApiError:
+                if not (model and self._fleet.may_be_unlisted(model)):
+                    raise
+        job.is_unlisted = True
+        return None
 
     async def _route(self, model: str | None) -> Route:
         fleet = self._fleet

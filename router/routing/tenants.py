@@ -9,6 +9,7 @@ from multidict import CIMultiDict
 from router.engines.identity import RANK_HEADERS
 from router.fleet.fleet import Fleet
 from router.protocol.errors import ApiError
+from router.protocol.isolation import UNSALTED
 from router.protocol.request import Caller
 from router.routing.job import Sender, Tenant
 from router.routing.keys import KEY_HEADERS, Keys
@@ -17,7 +18,7 @@ from router.upstream import end_to_end
 
 _NOT_FORWARDED = ("Host", "Content-Length", "Expect", *RANK_HEADERS)
 # Engines ask for no key on any other route, such as /tokenize or /score.
-_GUARDED_ROUTES = ("/v1", "/v2")
+_GUARDED_ROUTES = ("/v1", "/v2", "/cohere")
 
 
 class Tenants:
@@ -36,6 +37,7 @@ class Tenants:
             )
             for name, tenant in settings.tenants.items()
         }
+        self._cache_groups = {tenant.caller.cache_group for tenant in self._tenants.values()}
 
     def _as_caller(self, name: str, tenant: TenantSettings) -> Caller:
         # A group is never a tenant that happens to have its name.
@@ -68,6 +70,9 @@ class Tenants:
     async def admit(self, path: str, received: CIMultiDict[str]) -> Sender:
         """Before any work is done for the caller. Takes over `received`. Raises ApiError."""
         sender = Sender(self.identify(received), end_to_end(received))
+        if path in UNSALTED and len(self._cache_groups) > 1:
+            message = f"Engines cannot keep tenants' caches apart on {path}. Use {UNSALTED[path]}."
+            raise ApiError(403, "no_route", message)
         for name in (*_NOT_FORWARDED, *KEY_HEADERS) if self._tenants else _NOT_FORWARDED:
             received.popall(name, None)
         received.update(self._backend_headers)

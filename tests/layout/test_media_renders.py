@@ -121,3 +121,16 @@ async def test_a_url_that_works_once_is_the_engines_to_fetch(start_backend, star
         image = {"type": "image_url", "image_url": {"url": f"{backends[0].url}/{number}.png"}}
         assert (await router.post(chat([image, text_part(words(4000))]))).status == 200
     assert [await router.state(one, "warnings") for one in backends] == [[], []]
+
+
+async def test_a_burst_about_one_new_url_lands_together(start_backend, start_router):
+    backends = [await start_backend() for _ in range(3)]
+    router = await start_router(*backends)
+    gates = [backend.hold("generate") for backend in backends]
+    image = {"type": "image_url", "image_url": {"url": f"{backends[0].url}/new.png"}}
+    replies = in_background(router.post(chat([image, text_part(f"q{n}")])) for n in range(4))
+    await eventually(lambda: sum(backend.open() for backend in backends), 4)
+    assert not any(backend.count("render") for backend in backends)
+    for gate in gates:
+        gate.set()
+    assert len({(await reply).backend for reply in replies}) == 1

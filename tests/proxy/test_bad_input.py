@@ -52,7 +52,8 @@ async def test_errors_name_the_cause_in_the_shape_of_the_api(start_backend, star
         else:
             assert set(reply.json["error"]) == {"message", "type", "param", "code"}
             assert reply.json["error"]["code"] == status
-    assert not any(map(backend.count, ("generate", "render", "other")))
+    received = [seen.body for x in ("generate", "render", "other") for seen in backend.seen(x)]
+    assert received == [b'{"model": "mokc"}']  # only an engine knows whether it can load that
     assert await router.metric("errors_total") == len(BAD_BODIES)
     await router.drained()
 

@@ -13,6 +13,8 @@ from tests.support.waiting import eventually, in_background
 PASS_THROUGH = (
     *("/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score"),
     *("/tokenize", "/detokenize", "/v1/messages/count_tokens"),
+    *("/v1/chat/completions/batch", "/cohere/v2/chat", "/v2/embed", "/pooling", "/classify"),
+    *("/generative_scoring", "/v1/systemone", "/v1/decisions"),
 )
 ENGINE_ROUTES = (
     *("/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/v1/fault_tolerance/apply"),
@@ -41,7 +43,7 @@ DISGUISED = (
 
 async def test_json_routes_pass_through_without_a_render(start_backend, start_router):
     backend = await start_backend()
-    router = await start_router(backend, mode="always")
+    router = await start_router(await start_backend(model="other"), backend, mode="always")
     sent = b'{"model": "mock",  "input": ["a", "b"]}'
     for path in PASS_THROUGH:
         reply = await router.post(sent, f"{path}?a=%20&b")
@@ -49,6 +51,39 @@ async def test_json_routes_pass_through_without_a_render(start_backend, start_ro
         assert reply.json["path"] == f"{path}?a=%20&b"
         assert backend.seen("other")[-1].body == sent
     assert backend.count("render") == 0
+
+
+TENANTS = {name: {"api_key": f"the-key-of-{name}"} for name in "ab"}
+UNSALTED = {"/cohere/v2/chat": CHAT, "/v2/embed": "/v1/embeddings"}
+
+
+async def test_a_route_that_runs_the_model_is_salted_or_refused(start_backend, start_router):
+    backend = await start_backend()
+    router = await start_router(backend, tenants=TENANTS)
+    for path in filter(lambda path: "token" not in path, PASS_THROUGH):
+        assert (await router.post(chat(), path)).status == 401
+        replies = [await router.post(chat(), path, {"x-api-key": f"the-key-of-{x}"}) for x in "ab"]
+        salts = {seen.json["cache_salt"] for seen in backend.seen("other") if seen.path == path}
+        if path in UNSALTED:
+            assert (replies[0].status, salts) == (403, set())
+            assert f"Use {UNSALTED[path]}" in replies[0].error
+        else:
+            assert (replies[0].status, len(salts)) == (200, 2), path
+
+
+async def test_tenants_that_share_one_cache_need_no_salt(start_backend, start_router):
+    tenants = {name: {**one, "cache_group": "all"} for name, one in TENANTS.items()}
+    router = await start_router(await start_backend(), tenants=tenants)
+    for path in UNSALTED:
+        assert (await router.post(chat(), path, {"x-api-key": "the-key-of-a"})).status == 200
+
+
+async def test_a_key_is_checked_on_each_route_that_engines_guard(start_backend, start_router):
+    backend = await start_backend(api_key="secret")
+    router = await start_router(backend)
+    for path in filter(lambda path: path.startswith(("/v", "/cohere")), PASS_THROUGH):
+        assert (await router.post(chat(), path)).status == 401
+    assert backend.count("other") == 0
 
 
 @pytest.mark.parametrize("file_bytes", [100, 3 << 20])

@@ -40,6 +40,19 @@ SPELLINGS = {
         lambda url: {"input": [chat([linked("image", url)])["messages"]]},
     ),
     "rerank": ("/rerank", lambda url: {"query": {"content": [linked("video", url)]}}),
+    "batch": (
+        f"{CHAT}/batch",
+        lambda url: {"messages": [chat([linked("image", url)])["messages"]]},
+    ),
+    "classify": ("/classify", lambda url: chat([linked("image", url)])),
+    "pooling": ("/pooling", lambda url: chat([linked("image", url)])),
+    "cohere-chat": ("/cohere/v2/chat", lambda url: chat([linked("image", url)])),
+    "cohere-inputs": ("/v2/embed", lambda url: {"inputs": [{"content": [linked("image", url)]}]}),
+    "cohere-images": ("/v2/embed", lambda url: {"images": ["data:image/png;base64,AAAA", url]}),
+    **{
+        f"decision-{name}": ("/v1/systemone", lambda url, name=name: {name: [url], "state": "a"})
+        for name in ("images", "audio", "videos")
+    },
 }
 
 
@@ -87,8 +100,14 @@ async def test_an_allowed_url_is_fetched_once_and_passed_on_as_data(start, backe
     assert received(backend)
     for seen in received(backend):
         assert host.url.encode() not in seen.body
+        assert seen.json.keys() >= make("").keys()
         assert b';base64,%s"' % base64.b64encode(FILE) in seen.body
     await router.drained()
+
+
+async def test_a_plugins_input_is_refused_since_it_may_hold_a_url(start, backend, host):
+    reply = await (await start()).post({"data": {"data": f"{host.url}/a"}}, "/pooling")
+    assert (reply.status, reply.json["error"]["param"], received(backend)) == (400, "data", [])
 
 
 async def test_a_redirect_passes_the_guard_too(start, backend, host, start_backend):

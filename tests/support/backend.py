@@ -74,6 +74,8 @@ class MockBackend:
         ranks=(0,),
         block_size=BLOCK,
         gpu_blocks=100_000,
+        max_model_len=None,
+        max_loras=None,
         host="127.0.0.1",
         tls=None,
         keep_alive_s=75.0,
@@ -81,6 +83,8 @@ class MockBackend:
         self.model, self.root, self.version, self.api_key = model, root, version, api_key
         self.block_size, self.gpu_blocks = block_size, gpu_blocks
         self.adapters = []
+        self.resolvable = []  # adapters that it lists only after their first use
+        self.max_model_len, self.max_loras = max_model_len, max_loras
         self.awake = True
         self.layout_routes = {"render"}  # and "tokenize", if that is to give tokens
         self.queried_tokens = self.hit_tokens = 0
@@ -200,11 +204,17 @@ class MockBackend:
         guarded = self.api_key and seen.path.startswith(("/v1", "/v2"))
         if guarded and seen.headers.get("Authorization") != f"Bearer {self.api_key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
-        if seen.kind in ("generate", "render"):
+        if seen.kind in ("generate", "render") or (seen.kind == "other" and seen.body[:1] == b"{"):
             model = seen.json.get("model")
+            if model in self.resolvable and model not in self.adapters:
+                self.adapters.append(model)
             if model and model not in (self.model, *self.adapters):
                 error = {"message": f"The model `{model}` does not exist.", "code": 404}
                 return web.json_response({"error": error}, status=404)
+            limit = self.max_model_len
+            if limit and len(self.render(seen.json).tokens) >= limit:
+                error = {"message": f"This model's maximum context length is {limit} tokens."}
+                return web.json_response({"error": error | {"code": 400}}, status=400)
         return await getattr(self, f"_{seen.kind}")(seen)
 
     async def _generate(self, seen):
@@ -256,6 +266,8 @@ class MockBackend:
 
     async def _models(self, seen):
         cards = [{"id": self.model, "object": "model", "root": self.root or self.model}]
+        if self.max_model_len:
+            cards[0]["max_model_len"] = self.max_model_len
         cards += [{"id": name, "root": f"/{name}", "parent": self.model} for name in self.adapters]
         return web.json_response({"object": "list", "data": cards})
 
@@ -269,6 +281,11 @@ class MockBackend:
     async def _metrics(self, seen):
         running = self.open() // len(self.ranks) + self.other_requests
         lines = [f"process_start_time_seconds {self.started_at}"]
+        if self.max_loras:
+            names = {one.json["model"] for one in self.seen() if one.outcome is None}
+            active = ",".join(names.intersection(self.adapters))
+            labels = f'max_lora="{self.max_loras}",running_lora_adapters="{active}"'
+            lines.append(f"vllm:lora_requests_info{{{labels}}} {time.time()}")
         for rank in self.ranks:
             labels = f'engine="{rank}",model_name="{self.model}"'
             lines += [

@@ -26,6 +26,9 @@ _SIGNS = {
     Failure.NO_PROCESSOR_FIELDS: rb"trust-request-mm-kwargs",
 }
 _SHUTTING_DOWN = re.compile(rb"after shutdown|[Oo]verloaded_error").search
+_TOO_LONG = re.compile(
+    rb"maximum (?:context|model) length|(?:than|exceeds(?: the)?) max_model_len"
+).search
 _NAMES_A_FIELD = re.compile(rb'does not exist|"param":\s*"').search
 # aiohttp's words for a media URL's server that fails. A timeout has none.
 _ORIGIN_FAILED = re.compile(
@@ -127,6 +130,8 @@ def diagnose(status: int, reply: bytes) -> Failure:
         found |= Failure.NO_ROUTE
     if status == 501 or (status == 500 and _ORIGIN_FAILED(reply)):  # 501 is for a bad data URL
         found |= Failure.BAD_MEDIA
+    if status >= 400 and _TOO_LONG(reply):  # a Messages stream gives it as an internal error
+        found |= Failure.TOO_LONG
     return found
 
 

@@ -79,7 +79,20 @@ def parse_metrics(page: bytes) -> EngineMetrics:
             rank(labels).awake = bool(value)
     for _, value in _samples(page, b"process_start_time_seconds"):
         metrics.started_at = value
+    _read_adapters(page, metrics)
     return metrics
+
+
+def _read_adapters(page: bytes, metrics: EngineMetrics) -> None:
+    """Every set of adapters that has ever run keeps a series, whose value is when it last did."""
+    series = _samples(page, b"vllm:lora_requests_info")
+    labels, _ = max(series, key=lambda one: one[1], default=({}, 0.0))
+    metrics.max_adapters = _whole_number(labels.get("max_lora"))
+    if not labels and metrics.ranks and not any(one.progress for one in metrics.ranks.values()):
+        metrics.max_adapters = 1  # the default, since the first series comes with the first step
+    if len(metrics.ranks) == 1:  # else it is unknown whose they are
+        lists = (labels.get(f"{state}_lora_adapters", "") for state in ("running", "waiting"))
+        metrics.adapters = frozenset(name for one in lists for name in one.split(",") if name)
 
 
 def parse_cache_config(page: bytes) -> CacheConfig | None:

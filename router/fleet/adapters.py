@@ -78,7 +78,7 @@ def with_a_slot(adapter: str, ranks: Sequence["Rank"], now: float) -> list["Rank
 
 def _is_crowded(rank: "Rank") -> bool:
     has_backlog = rank.report and rank.report.waiting and rank.queued_tokens >= rank.batch_tokens
-    return bool(has_backlog) or rank.in_flight + rank.foreign >= CROWDED_REQUESTS
+    return bool(has_backlog) or rank.sequences + rank.foreign >= CROWDED_REQUESTS
 
 
 def _has_slots_over(loaded: dict["Rank", set[str]], now: float) -> bool:

@@ -98,7 +98,7 @@ class Memo:
         # A batch's outline runs through all its prompts, while its layout is only one of them.
         digests = [] if layout.sibling_tokens else outline.digests
         # The index keeps its own spelling of the tokens with the layout.
-        size = 2 * len(layout.tokens) + _ENTRY_BYTES
+        size = sum(2 * len(one.tokens) + _ENTRY_BYTES for one in (layout, *layout.siblings))
         size += _MARK_BYTES * len(digests) + _MEDIA_BYTES * len(outline.media_at)
         entry = Entry(
             Prompt.whole(layout), expires_at, digests, outline.text_bytes, outline.media_at, size

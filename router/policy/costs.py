@@ -83,11 +83,28 @@ class Cost(msgspec.Struct, gc=False):
         return {name: getattr(self, f"{name}_s") for name in names} | {"rent": 0.0 - self.credit_s}
 
 
+def batch_work(
+    prompt: Prompt, count: int, hits: Sequence[Hit], sampled: Sequence[Sequence[Hit]]
+) -> list[float]:
+    """The prefill of a batch, by target. `sampled` has the hits of the layout's siblings."""
+    layout = prompt.layout
+    if not sampled:  # its prompts are known only as one text
+        each = prompt.total_tokens // count
+        return [count * prefill_work(hit.tokens // count, each) for hit in hits]
+    scale = layout.sibling_tokens / sum(map(len, layout.siblings))
+    works = [prefill_work(hit.tokens, len(layout)) for hit in hits]
+    for sibling, its_hits in zip(layout.siblings, sampled, strict=True):
+        for at, hit in enumerate(its_hits):
+            works[at] += scale * prefill_work(hit.tokens, len(sibling))
+    return works
+
+
 def price(
     demand: Demand,
     prompt: Prompt,
     targets: Sequence[Target],
     hits: Sequence[Hit],
+    batch: Sequence[float] | None,  # from `batch_work`
     estimates: Estimates,
     now: float,
 ) -> list[Cost]:
@@ -96,11 +113,18 @@ def price(
     output_tokens = estimates.output_tokens if demand.generates else 1
     if demand.max_output_tokens and 0 < demand.max_output_tokens < output_tokens:
         output_tokens = demand.max_output_tokens
-    own_steps = 1 + OWN_REPLY_WEIGHT * output_tokens
-    own_reads_s = OTHER_REPLY_WEIGHT * output_tokens * tokens * STEP_CONTEXT_TOKEN_S
-    costs, last_hit, prefill, encode, copied = [], None, 0.0, 0.0, 0.0
+    sequences = demand.sequences
+    own_steps = 1 + OWN_REPLY_WEIGHT * output_tokens * sequences
+    own_reads_s = (
+        OTHER_REPLY_WEIGHT * output_tokens * tokens * demand.samples * STEP_CONTEXT_TOKEN_S
+    )
+    taken = tokens + (sequences - 1) * output_tokens  # MEMORY_FULL leaves room for one reply
+    costs: list[Cost] = []
+    last_hit, prefill, encode, copied = None, 0.0, 0.0, 0.0
     for target, hit in zip(targets, hits, strict=True):
-        if hit != last_hit and not demand.is_prefilled:
+        if batch:  # which no later request continues, so a copy is no loss
+            prefill = batch[len(costs)]
+        elif hit != last_hit and not demand.is_prefilled:
             loaded = hit.cpu_tokens * CPU_TIER_COST + hit.storage_tokens * STORAGE_TIER_COST
             last_hit, prefill = hit, prefill_work(hit.tokens, tokens) + loaded * PREFILL_TOKEN_S
             copied = prefill_work(hit.tokens, best_tokens)
@@ -110,7 +134,7 @@ def price(
         pace = prefill_pace * slowdown
         prefill_s, encode_s = prefill * pace, encode * encode_pace * slowdown
         queue_s = memory_s = decode_s = others_s = 0.0
-        if running := target.in_flight + target.foreign:
+        if running := target.sequences + target.foreign:
             queue_s = target.foreign_waiting * estimates.prefill_work * pace
             others_s = OTHER_REPLY_WEIGHT * running * (prefill_s + encode_s)
             if now < target.prefilled_at:
@@ -126,9 +150,9 @@ def price(
             steps = own_steps * (running + 1) if demand.is_prefilled else own_steps
             read_s = target.read_tokens * STEP_CONTEXT_TOKEN_S
             decode_s = (steps * read_s + running * own_reads_s) * decode_pace * slowdown
-            usage = (target.context_tokens + target.kv_correction + tokens) / target.kv_capacity
+            usage = (target.context_tokens + target.kv_correction + taken) / target.kv_capacity
             chance = usage * usage * usage if 0 < usage < 1 else usage >= 1
-            replies = FILL_REPLIES * chance * tokens / target.kv_capacity
+            replies = FILL_REPLIES * chance * taken / target.kv_capacity
             if usage > MEMORY_FULL:
                 replies += OVERFILL_REPLIES * (usage - MEMORY_FULL)
             reply_s = estimates.output_tokens * (STEP_S + read_s) * decode_pace * slowdown

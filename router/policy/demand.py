@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from router.policy.target import Target
+from router.protocol.batch import MAX_SEQUENCES
 from router.protocol.prompt import Prompt
 
 
@@ -17,6 +18,13 @@ class Demand:
     max_output_tokens: int | None = None
     generates: bool = True  # false for embeddings, tokenize and the like, which are never held
     is_prefilled: bool = False  # the target computes nothing of the prompt, but holds all of it
+    batch: int = 1  # its prompts, whose tokens the `Prompt` adds up
+    samples: int = 1  # of each prompt
+
+    @property
+    def sequences(self) -> int:
+        """As the engine counts them among its running requests."""
+        return min(self.batch * self.samples, MAX_SEQUENCES) if self.generates else 1
 
     def prompt_for(self, group: Hashable) -> Prompt:
         """A target may have changed its group since the request was laid out."""

@@ -8,7 +8,7 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from router.cache.index import CacheIndex, Forecast, Hit
-from router.policy.costs import CopyCredits, Cost, price
+from router.policy.costs import CopyCredits, Cost, batch_work, price
 from router.policy.demand import Demand
 from router.policy.queue import DEFAULT_MAX_HELD, Held, HeldQueue
 from router.policy.target import (
@@ -54,11 +54,13 @@ class Booking:
         self._estimates = estimates
         self._open = True
         self._starting = demand.streamed
-        self._is_timed = demand.generates and not demand.is_prefilled
+        self._sequences = demand.sequences
+        self._is_timed = demand.generates and not demand.is_prefilled and self._sequences == 1
         self._sent_at = now
         self._first_token_at: float | None = None
         tokens = cost.prompt.total_tokens
         self._queued_tokens = 0 if demand.is_prefilled else tokens - cost.hit.tokens
+        self._reread_tokens = tokens * (demand.samples - 1)
         self._ahead_work = self._queued_work(now)
         self._step_work = target.step_work() / 2 if target.in_flight else 0.0
         self.new_items = [item.identifier for item in target.unencoded(cost.prompt, cost.hit)]
@@ -66,9 +68,11 @@ class Booking:
             target.encoder.store(item.identifier, item.length)
 
         target.in_flight += 1
+        target.sequences += self._sequences
+        target.reread_tokens += self._reread_tokens
         target.booked_work += cost.prefill_work + cost.encode_work
         self._booked_work = target.booked_work
-        target.peak_in_flight = max(target.peak_in_flight, target.in_flight)
+        target.peak_sequences = max(target.peak_sequences, target.sequences)
         target.queued_tokens += self._queued_tokens
         target.context_tokens += tokens
         target.prefilled_at = max(now, target.prefilled_at) + cost.prefill_s + cost.encode_s
@@ -103,6 +107,8 @@ class Booking:
             target.prefilled_at = min(target.prefilled_at, now + left_s)
         target.queued_tokens -= self._queued_tokens
         target.in_flight -= 1
+        target.sequences -= self._sequences
+        target.reread_tokens -= self._reread_tokens
         target.context_tokens -= self._cost.prompt.total_tokens
         if not target.in_flight:
             target.prefilled_at = -math.inf
@@ -247,15 +253,21 @@ class Dispatcher:
         costs = []
         for group, members in groups.items():
             prompt = demand.prompts.get(group) or demand.prompt_for(group)
-            hits = self._index.match(prompt, [one.cache_for(prompt) for one in members], now)
-            priced = price(demand, prompt, members, hits, self.estimates, now)
+            caches = [target.cache_for(prompt) for target in members]
+            hits = self._index.match(prompt, caches, now)
+            batch = None
+            if demand.batch > 1:
+                siblings = map(Prompt.whole, prompt.layout.siblings)
+                sampled = [self._index.match(one, caches, now) for one in siblings]
+                batch = batch_work(prompt, demand.batch, hits, sampled)
+            priced = price(demand, prompt, members, hits, batch, self.estimates, now)
             self._credits.apply(priced)
             costs += priced
         return costs
 
     def _terms(self, cost: Cost) -> dict[str, float]:
         if self._policy == "least-loaded":
-            return {"in_flight": cost.target.in_flight + cost.target.foreign}
+            return {"in_flight": cost.target.sequences + cost.target.foreign}
         return cost.terms if self._by_cost else {}
 
     def _choose(self, costs: Sequence[Cost]) -> Cost:

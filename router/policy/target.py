@@ -114,14 +114,16 @@ class Target:
     content_cache: BackendCache | None = None  # its history of layouts by content
 
     # The ledger, which bookings keep.
+    sequences: int = 0  # one for each prompt and sample, as the engine counts its requests
     context_tokens: int = 0  # whole prompts, of all requests in flight
+    reread_tokens: int = 0  # those prompts again, for each sample after the first
     starting: int = 0  # streams that have no first token yet
     starting_tokens: int = 0  # their whole prompts
     # By request, in the order of sending: its prefill's seconds, and when that should be done.
     prefills: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
     prefilled_at: float = -math.inf  # when all that was sent should have a first token
     booked_work: float = 0.0  # all prefill and encoding ever sent
-    peak_in_flight: int = 0  # since the last report
+    peak_sequences: int = 0  # since the last report
     passed_over: int = 0  # requests that it could have served since its last one
 
     # What the last report added to the ledger.
@@ -136,7 +138,8 @@ class Target:
     @property
     def read_tokens(self) -> float:
         """The KV that a step reads. A shared prefix is read for each request."""
-        return self.context_tokens + (self.kv_correction if self.kv_correction > 0 else 0.0)
+        correction = self.kv_correction if self.kv_correction > 0 else 0.0
+        return self.context_tokens + self.reread_tokens + correction
 
     def step_work(self) -> float:
         return STEP_S + self.read_tokens * STEP_CONTEXT_TOKEN_S
@@ -168,8 +171,8 @@ class Target:
     def take_report(self, report: EngineReport, now: float) -> None:
         self.report = report
         # The gauges were read a moment ago, and may count requests that have ended since.
-        self.foreign = max(0, report.running + report.waiting - self.peak_in_flight)
-        self.peak_in_flight = self.in_flight
+        self.foreign = max(0, report.running + report.waiting - self.peak_sequences)
+        self.peak_sequences = self.sequences
         self.foreign_waiting = min(self.foreign, report.waiting)
 
         self.kv_capacity = self.cache.capacity_blocks * self.cache.geometry.block_tokens
@@ -203,7 +206,7 @@ class Target:
             trusted_until = self.waiting_seen_at + LINGER_S if holding else now
         if trusted_until <= now:
             return now
-        if self.in_flight + self.foreign >= self.seats:
+        if self.sequences + self.foreign >= self.seats:
             return trusted_until
         if self.starting and self.context_tokens + self.kv_correction > self.kv_capacity:
             return trusted_until

@@ -74,6 +74,7 @@ class Layout:
     reads_cache: bool = True
     # A batch of prompts is represented by its longest; this counts the tokens of the others.
     sibling_tokens: int = 0
+    siblings: tuple["Layout", ...] = ()  # a sample of those
     is_content: bool = False  # its tokens only stand for the request's content
     # The index's spelling of this layout, by block geometry. See cache/tree.py.
     keys: dict[tuple[int, int], bytes] = field(default_factory=dict, repr=False)

@@ -217,7 +217,9 @@ def _demand(job: Job, ranks: list[Rank], prompts: Prompts) -> Demand:
     request, (name, priority, _) = job.request, job.sender.tenant
     priority = request.priority if priority is None else priority
     limit, generates = request.max_output_tokens, request.path in GENERATING
-    return Demand(ranks, prompts, name, priority, request.streamed, limit, generates)
+    demand = Demand(ranks, prompts, name, priority, request.streamed, limit, generates)
+    demand.batch, demand.samples = request.prompts, request.samples
+    return demand
 
 
 def _likeliest_to_serve(ranks: list[Rank], refusing: list[Backend]) -> list[Rank]:

@@ -52,6 +52,7 @@ def test_any_order_of_steps_keeps_costs_finite_and_leaves_the_ledger_empty(steps
     assert fleet.dispatcher.held == 0
     for target in fleet.targets:
         assert (target.in_flight, target.queued_tokens, target.context_tokens) == (0, 0, 0)
+        assert (target.sequences, target.reread_tokens) == (0, 0)
         assert (target.starting, target.starting_tokens, target.prefills) == (0, 0, {})
 
 

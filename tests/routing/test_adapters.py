@@ -51,7 +51,7 @@ def test_an_adapter_spreads_once_the_others_prove_idle_or_its_engine_is_crowded(
     ranks[0].slots.enter("a", 0)
     assert with_a_slot("a", ranks, 1) == ranks[:1]
     assert with_a_slot("a", ranks, KEEP_S) == ranks
-    ranks[0].in_flight = CROWDED_REQUESTS
+    ranks[0].sequences = CROWDED_REQUESTS
     assert with_a_slot("a", ranks, 1) == ranks
 
 

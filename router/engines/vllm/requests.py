@@ -3,6 +3,7 @@
 import re
 import struct
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -16,6 +17,7 @@ from router.protocol.request import Request
 _NO_TENSORS = {"return_mm_kwargs": False, "mm_payload": "none"}
 # Any other key says where to collect an embedding, and holds only for a short time.
 _LASTING_KEYS = frozenset({"metadata", "item_indices", "modality"})
+_SIBLINGS = 16  # at most so many of a batch's other prompts are looked up in the index
 _SIGNS = {
     # A wrong host answered, the engine refuses the host, or nobody answered.
     Failure.NOT_FETCHED: rb"Failed to fetch media|allowed domains|InternalServerError",
@@ -96,6 +98,8 @@ def parse_layout(reply: bytes, adapter: str | None = None) -> Layout:
         prompts = rendered if isinstance(rendered, list) else [rendered]
         longest = max(prompts, key=lambda prompt: len(prompt.token_ids))
         tokens = pack_tokens(longest.token_ids)
+        others = [one for one in prompts if one is not longest and one.token_ids]
+        sample = [pack_tokens(one.token_ids) for one in others[:: 1 + len(others) // _SIBLINGS]]
         media = _media_items(longest.features) if longest.features else ()
     except (KeyError, struct.error, RecursionError) as error:
         raise ValueError(type(error).__name__) from error
@@ -103,14 +107,17 @@ def parse_layout(reply: bytes, adapter: str | None = None) -> Layout:
     if not length or any(item.offset + item.length > length for item in media):
         raise ValueError("the tokens do not cover the prompt")
     sampling = longest.sampling_params
-    return Layout(
+    layout = Layout(
         tokens,
         media,
         salt=longest.cache_salt or None,
         adapter=adapter,
         reads_cache=not (sampling and sampling.skip_reading_prefix_cache),
-        sibling_tokens=sum(len(prompt.token_ids) for prompt in prompts) - length,
     )
+    if others:
+        layout.siblings = tuple(replace(layout, tokens=one, media=(), keys={}) for one in sample)
+        layout.sibling_tokens = sum(len(prompt.token_ids) for prompt in others)
+    return layout
 
 
 def _media_items(features: _Features) -> tuple[MediaItem, ...]:

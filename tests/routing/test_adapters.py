@@ -103,7 +103,9 @@ async def test_a_slot_that_another_router_fills_is_respected(start_backend, star
         [router.http.post(f"{taken.url}/v1/chat/completions", json=chat(model="a"))]
     )
     await eventually(lambda: router.inside.proxy.fleet.ranks[0].slots.active, {"a"})
-    assert (await router.post(body)).backend == backends[1].url
+    told = await router.explain(body)
+    cheapest = min(told["backends"], key=lambda offer: offer["cost"])
+    assert (cheapest["url"], told["chosen"]) == (taken.url, backends[1].url)
     await abandon(direct)
 
 

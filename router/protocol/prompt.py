@@ -33,7 +33,7 @@ _MAX_MARKS = 4096
 _MAX_PART_DEPTH = 4
 _SCHEME_WITHIN_BYTES = 4096
 _REMOTE = re.compile(rb'"\s*(?:https?|file):', re.IGNORECASE)
-# Claude Code changes this system block with every request, and vLLM drops it.
+# Claude Code puts a hash in this system block, and vLLM drops the block.
 _BILLING = b'"x-anthropic-billing-header'
 _IMAGE = msgspec.Raw(b'"image"')
 _SPLIT_AT_ONCE_BYTES = 1 << 15
@@ -44,7 +44,8 @@ _LONG_VALUE_BYTES = 1024
 _MAX_SORTED_BYTES = 1 << 18  # parsing takes up to 30 times as much
 
 _split_parts = msgspec.json.Decoder(list[Fields | str]).decode
-_unordered: LRUCache[int, int] = LRUCache(4096)  # for long values, such as an agent's tools
+_unordered: LRUCache[int, int] = LRUCache(4096)  # for long values
+_tools: LRUCache[int, tuple[int, int]] = LRUCache(4096)
 _OPENS_PARTS = re.compile(rb'\[\s*["{]').match
 
 
@@ -141,6 +142,27 @@ def unordered_digest(value: msgspec.Raw) -> int:
         return digest
     if len(value) > _LONG_VALUE_BYTES:
         _unordered[digest] = found
+    return found
+
+
+def digest_tools(value: msgspec.Raw) -> tuple[int, int]:
+    """An unordered digest and a size, of the tools that are not deferred.
+
+    An agent adds a deferred tool when the model asks for it. A template that knows of deferring
+    shows it in that turn, so the conversation before it is still cached.
+    """
+    digest = xxhash.xxh3_64_intdigest(memoryview(value))
+    if len(value) > _MAX_SORTED_BYTES or not opens_with(value, b"["):
+        return digest, len(value)
+    if found := _tools.get(digest):
+        return found
+    try:
+        tools = msgspec.json.decode(value)
+        listed = [one for one in tools if not (type(one) is dict and one.get("defer_loading"))]
+        text = msgspec.json.encode(listed, order="sorted")
+    except (ValueError, RecursionError):
+        return digest, len(value)
+    found = _tools[digest] = xxhash.xxh3_64_intdigest(text), len(text)
     return found
 
 

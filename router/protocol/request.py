@@ -1,5 +1,6 @@
 """What the router reads from a request's body."""
 
+import json
 import re
 import struct
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 import xxhash
 
-from router.protocol.apis import APIS, COMPLETIONS, RESPONSES
+from router.protocol.apis import APIS, COMPLETIONS, MESSAGES, RESPONSES
 from router.protocol.batch import count_prompts, count_samples
 from router.protocol.draft import Draft
 from router.protocol.edit import Edits, edit_body, has_engine_tools
@@ -29,6 +30,7 @@ from router.protocol.prompt import (
     TOKEN_BYTES,
     Layout,
     Outline,
+    digest_tools,
     outline_of,
     pack_tokens,
     unordered_digest,
@@ -57,8 +59,8 @@ _OPTIONS = frozenset({"stream", "n", "use_beam_search", "priority", *_OUTPUT_LIM
 _TRUNCATION = frozenset({"truncate_prompt_tokens", "truncation"})
 _SYSTEM_FIELDS = ("system", "instructions")
 _PLAIN_TOKEN_FIELDS = _SAMPLING | {"model", "prompt", "cache_salt", "add_special_tokens"}
-# An outline is only a guide, so it takes no field to count but these. The first two are text.
-_LEADING_FIELDS: tuple[str, ...] = ("tools", "documents", "model", "cache_salt", "chat_template")
+# An outline is only a guide, so it takes no field to count but these and the tools.
+_LEADING_FIELDS: tuple[str, ...] = ("documents", "model", "cache_salt", "chat_template")
 _LEADING_FIELDS += ("chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs")
 # These can change a prompt, or how the cache serves it, and a tokenize route ignores them.
 _PROMPT_OPTIONS = frozenset({"documents", "reasoning_effort", "prompt_embeds", "prompt_logprobs"})
@@ -67,6 +69,15 @@ _decode_tokens = msgspec.json.Decoder(list[int]).decode
 _OPENS_TOKENS = re.compile(rb"\[\s*\d").match
 _COMMA = re.compile(rb",").search
 _TOKEN_CHUNK_BYTES = 1 << 16
+
+
+class _ThreadError(ApiError):
+    """Has the code at which Anthropic's SDK sends the turn again, with its whole history."""
+
+    def body(self, path: str) -> bytes:
+        reply = json.loads(super().body(path))
+        reply["error"]["details"] = {"error_code": "thread_unsupported_request"}
+        return json.dumps(reply).encode()
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,13 +125,18 @@ class Request:
             api = APIS.get(self.path)
             names = (*_SYSTEM_FIELDS, api.prompt_field) if api else ("messages", "input")
             fields, seed = self.fields, xxhash.xxh3_64(b"%x%s" % (self.scope, self.path.encode()))
-            leading = [name for name in _LEADING_FIELDS if is_set(fields, name)]
-            for name in leading:
-                seed.update(b"%s:%x" % (name.encode(), unordered_digest(fields[name])))
+            for name in _LEADING_FIELDS:
+                if is_set(fields, name):
+                    seed.update(b"%s:%x" % (name.encode(), unordered_digest(fields[name])))
+            leading_bytes = len(fields["documents"]) if is_set(fields, "documents") else 0
+            if is_set(fields, "tools"):
+                digest, size = digest_tools(fields["tools"])
+                seed.update(b"tools:%x" % digest)
+                leading_bytes += size
             self._outline = outline_of(
                 [fields[name] for name in names if is_set(fields, name)],
                 seed.intdigest(),
-                sum(len(fields[name]) for name in leading if name in _LEADING_FIELDS[:2]),
+                leading_bytes,
             )
         return self._outline
 
@@ -142,6 +158,8 @@ def _read(path: str, body: bytes, caller: Caller) -> Request:
     steers = _check_engine_fields(fields, caller)
     if not caller.may_set_processor:
         _refuse_processor_fields(fields)
+    if "thread" in fields and path == MESSAGES.path:
+        _refuse_continued_thread(fields)
     request = Request(path, fields, caller.scope, _model(fields))
     request.has_side_effect = path == RESPONSES.path and _has_side_effect(fields)
     changes = (
@@ -213,6 +231,13 @@ def _refuse_processor_fields(fields: Fields) -> None:
     for name in ("mm_processor_kwargs", "media_io_kwargs"):
         if is_set(fields, name) and value_of(fields, name) != {}:
             raise ApiError(400, "refused_field", f"This router does not accept `{name}`.", name)
+
+
+def _refuse_continued_thread(fields: Fields) -> None:
+    """An engine would ignore the field, and answer the last message without those before it."""
+    if is_set(object_of(fields, "thread"), "previous_message_id"):
+        message = "Engines hold no threads. Send the whole conversation, without `thread`."
+        raise _ThreadError(400, "refused_field", message, "thread")
 
 
 def _model(fields: Fields) -> str | None:

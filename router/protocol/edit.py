@@ -48,7 +48,8 @@ _URL_LISTS = {
     SYSTEM_ONE: {"images": "image_url", "audio": "audio_url", "videos": "video_url"},
 }
 _STATEFUL_OR_UNCACHED = ("previous_response_id", "background", "echo")
-_CLIENT_TOOLS = (None, "function", "custom", "namespace")
+# Codex always lists the last two. vLLM runs neither, and a search may be repeated.
+_CLIENT_TOOLS = (None, "function", "custom", "namespace", "web_search", "tool_search")
 
 
 @dataclass(frozen=True, slots=True)

@@ -124,6 +124,7 @@ def test_an_edit_keeps_every_value_wherever_the_chunks_end(value, ensure_ascii):
         ({"request_id": "job"}, True),
         ({"request_id": "job", "store": False}, False),
         ({"tools": [{"type": "function"}, {"name": "f"}]}, False),
+        ({"tools": [{"type": "web_search"}, {"type": "tool_search"}]}, False),
         ({"tools": [{"type": "function"}, {"type": "mcp"}]}, True),
     ],
 )

@@ -33,21 +33,23 @@ def _finite(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= (number := float(text)) < math.inf:
             return number
-    raise ValueError(f"{text!r} is not a number of 0 or more")
+    raise click.BadParameter(f"{text!r} is not a number of 0 or more")
 
 
 def _positive(text: str) -> float:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(click.BadParameter):
         if (number := _finite(text)) > 0:
             return number
-    raise ValueError(f"{text!r} is not a number above 0")
+    raise click.BadParameter(f"{text!r} is not a number above 0")
 
 
 def _clients(text: str) -> Concurrency:
     if not (number := _positive(text)).is_integer():
-        raise ValueError(f"{text!r} is not a whole number")
+        raise click.BadParameter(f"{text!r} is not a whole number")
     if number > _MOST_CLIENTS:
-        raise ValueError(f"one tester can hold at most {_MOST_CLIENTS} connections to a target")
+        raise click.BadParameter(
+            f"one tester can hold at most {_MOST_CLIENTS} connections to a target"
+        )
     return Concurrency(int(number))
 
 
@@ -59,16 +61,20 @@ def _base_url(text: str) -> str:
     """Takes a base URL with or without `/v1`, as OpenAI clients and vLLM each spell it."""
     url = URL(text)
     if url.scheme not in ("http", "https") or not url.host or url.query_string or url.fragment:
-        raise ValueError(f"{text!r} is not a base URL such as http://127.0.0.1:8000")
+        raise click.BadParameter(f"{text!r} is not a base URL such as http://127.0.0.1:8000")
     if url.user or url.password:
-        raise ValueError("a URL goes into the results, so it cannot hold a password; use --api-key")
+        raise click.BadParameter(
+            "a URL goes into the results, so it cannot hold a password; use --api-key"
+        )
     return str(url).rstrip("/").removesuffix("/v1")
 
 
 def _media_url(text: str) -> str:
     url = URL(_base_url(text))
     if url.scheme != "http" or not url.explicit_port:
-        raise ValueError(f"{text!r} must be plain HTTP with a port, such as http://10.0.0.5:8900")
+        raise click.BadParameter(
+            f"{text!r} must be plain HTTP with a port, such as http://10.0.0.5:8900"
+        )
     return str(url)
 
 
@@ -82,7 +88,7 @@ def _target(text: str) -> Target:
 
 def _api_key(text: str) -> str:
     if not (key := text.strip()).isprintable():
-        raise ValueError("the key holds a control character")
+        raise click.BadParameter("the key holds a control character")
     return key
 
 
@@ -90,7 +96,7 @@ def _output(text: str) -> Path:
     """Checked now, so that a long run is not lost to a mistyped folder."""
     path = Path(text)
     if path.is_dir() or not os.access(path if path.exists() else f"{path.parent}/.", os.W_OK):
-        raise ValueError(f"cannot write a file at {text}")
+        raise click.BadParameter(f"cannot write a file at {text}")
     return path
 
 

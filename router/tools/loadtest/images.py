@@ -69,7 +69,7 @@ async def serve_images(maker: ImageMaker, media_url: str | None = None) -> Async
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, host, url.port).start()
+            await web.TCPSite(runner, host, url.explicit_port).start()
         except OSError as error:
             raise BenchError(f"cannot serve images on port {url.port}: {error.strerror}") from error
         yield str(url.with_port(runner.addresses[0][1])).rstrip("/")

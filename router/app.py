@@ -110,13 +110,12 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     stored, tracer = StoredResponses(fleet, upstream), _start_tracer(stack, settings.otlp_endpoint)
     tenants = Tenants(settings, fleet, keys)
     intake = Intake(settings, fleet, tenants, workers, decoder)
-    has_defaults = any(model.mm_processor_kwargs for model in settings.models.values())
     router = Router(core, fleet, refresh, resolver, stages, stored, stats, tracer)
     proxy = Proxy(
         tenants=tenants,
         intake=intake,
         router=router,
-        retries=Retries(core, fleet, refresh, has_defaults, silence_s),
+        retries=Retries(core, fleet, refresh, silence_s),
         upstream=upstream,
         fleet=fleet,
         cors=cors,

@@ -205,7 +205,7 @@ class Monitor:
                 wanted[rank, source] = functools.partial(subscriber.run, restarted)
         if endpoint := backend.settings.ec_events:
             follow = functools.partial(follow_encoder_events, self._events, endpoint, backend)
-            wanted[endpoint, len(backend.ranks)] = follow
+            wanted[endpoint, *backend.ranks.values()] = follow
         running = self._followers
         unwanted = [key for key, task in running.items() if key not in wanted or task.cancelling()]
         await cancel_all([running.pop(key) for key in unwanted])

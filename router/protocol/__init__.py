@@ -1,1 +1,1 @@
-"""What vLLM says: the four APIs, layouts, event frames, usage and errors. No I/O."""
+"""The four public APIs: requests, layouts, replies, usage and errors. No I/O."""

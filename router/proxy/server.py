@@ -73,7 +73,7 @@ class Proxy:
             route = _STORED + (stored[2] or "")
         elif self.decoder and path.startswith(PIXEL_ROUTE):
             route = _PIXELS
-        if route not in ROUTES:
+        if route not in ROUTES or (route == path and "{" in path):  # a pattern is no path
             raise ApiError(404, "no_route", f"This router does not serve {path[:200]}.")
         method, handler, _ = ROUTES[route]
         if client.method != method and (client.method, method) != ("HEAD", "GET"):
@@ -105,7 +105,9 @@ class Proxy:
             trace.status, trace.error = error.status, error.reason
             if self.reply_headers:
                 error.with_header(REQUEST_ID_HEADER, trace.id)
-            return await relay.fail(error)
+            reply = await relay.fail(error)
+            trace.status = reply.status  # which went out before the error
+            return reply
         finally:
             body.release()
             router.close(trace)
@@ -170,10 +172,9 @@ class Proxy:
     async def models(self, client: web.BaseRequest, route: str) -> web.Response:
         sender = await self.tenants.admit(route, client.headers.copy())
         await self.refresh_models()
-        backends = [one for one in self.fleet.backends.values() if one.usable]
-        if not backends:
+        if not any(one.usable for one in self.fleet.backends.values()):
             raise ApiError(503, "no_backend", "No backend is available.")
-        listings = [one.listing for one in backends if one not in sender.refused_by]
+        listings = [one.listing for one in await self.tenants.accepting(sender) if one.usable]
         return web.json_response(body=merge_listings(listings))
 
     async def health(self, client: web.BaseRequest, route: str) -> web.Response:
@@ -188,8 +189,7 @@ class Proxy:
         return web.Response()
 
     async def pixels(self, client: web.BaseRequest, route: str) -> web.Response:
-        if not self.decoder:
-            raise ApiError(404, "no_route", "There is no such image.")
+        assert self.decoder
         pixels = self.decoder.pixels(client.rel_url.raw_path.removeprefix(PIXEL_ROUTE))
         headers = {"Content-Type": "image/x-portable-pixmap", "Cache-Control": "no-store"}
         return web.Response(body=pixels, headers=headers)

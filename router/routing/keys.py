@@ -73,8 +73,7 @@ class Keys:
         keyed = [backend for backend in backends if backend.identity.needs_key]
         if not keyed:
             return set()
-        credentials = {name: headers[name] for name in KEY_HEADERS if name in headers}
-        digest = hashlib.sha256(ascii(credentials).encode()).digest()
+        credentials, digest = _credentials(headers)
         verdicts = {one: self._verdicts.setdefault((digest, one.url), _Verdict()) for one in keyed}
 
         def is_welcome() -> bool:
@@ -100,6 +99,15 @@ class Keys:
             raise KeyRefusedError(refusal.status, refusal.reply)
         error = ApiError(503, "no_backend", "No backend could be asked about this API key.")
         raise error.with_header("Retry-After", 1)
+
+    def accepting(self, headers: Mapping[str, str], backends: Collection[Backend]) -> list[Backend]:
+        (_, digest), now = _credentials(headers), time.monotonic()
+        return [
+            one
+            for one in backends
+            if not one.identity.needs_key
+            or self._verdicts.get((digest, one.url), _Verdict()).accepts(now)
+        ]
 
     def _start_checks(self, verdicts: dict[Backend, _Verdict], credentials: dict[str, str]) -> None:
         now = time.monotonic()
@@ -132,3 +140,9 @@ class Keys:
         if verdict.status != 200 or status in (401, 403):  # a failure takes no key away
             verdict.status, verdict.reply = status, reply if is_json and status != 200 else b""
         verdict.at, verdict.check = time.monotonic(), None
+
+
+def _credentials(headers: Mapping[str, str]) -> tuple[dict[str, str], bytes]:
+    """And their digest."""
+    credentials = {name: headers[name] for name in KEY_HEADERS if name in headers}
+    return credentials, hashlib.sha256(ascii(credentials).encode()).digest()

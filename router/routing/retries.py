@@ -23,13 +23,11 @@ class Retries:
         core: Core,
         fleet: Fleet,
         refresh_models: Callable[[Backend], Awaitable[None]],
-        has_processor_defaults: bool,
         silence_s: float | None,
     ) -> None:
         self._core = core
         self._fleet = fleet
         self._refresh_models = refresh_models
-        self._has_processor_defaults = has_processor_defaults
         self._silence_s = silence_s
 
     def gives_up(self, plan: Plan, is_long: bool) -> bool:
@@ -102,7 +100,8 @@ class Retries:
             if Failure.NO_EMBEDDINGS in failure:
                 backend.advise("embeddings")
             return Fault(plan.rank, "stage", "a stage failed")
-        if Failure.NO_PROCESSOR_FIELDS in failure and self._has_processor_defaults:
+        defaults = self._fleet.routes[request.model].settings.mm_processor_kwargs
+        if Failure.NO_PROCESSOR_FIELDS in failure and defaults:
             backend.advise("processor fields")
         may_repeat = not request.has_side_effect and all(f.problem != _DRIFTED for f in job.faults)
         if Failure.MEDIA_CACHE_DRIFT in failure and request.outline().media_at and may_repeat:

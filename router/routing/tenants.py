@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from multidict import CIMultiDict
 
 from router.engines.identity import RANK_HEADERS
+from router.fleet.backend import Backend
 from router.fleet.fleet import Fleet
 from router.protocol.errors import ApiError
 from router.protocol.isolation import UNSALTED
@@ -85,6 +86,11 @@ class Tenants:
         serving = [one for one in self._fleet.serving(model) if one.usable]
         backends = serving or list(self._fleet.backends.values())
         sender.refused_by |= await self._keys.prove(sender.headers, backends)
+
+    async def accepting(self, sender: Sender) -> list[Backend]:
+        """Those that are known to take its key, or to need none. Raises ApiError."""
+        await self.prove(sender, None)  # at first, a new key may be put to only a sample
+        return self._keys.accepting(sender.headers, self._fleet.backends.values())
 
 
 def _fingerprint(key: str) -> bytes:

@@ -1,5 +1,6 @@
 """Request ids, log lines, recent decisions and traces."""
 
+import asyncio
 import json
 import logging
 
@@ -7,8 +8,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from router.admin.logs import set_up_logs
-from tests.support.prompts import chat, words
-from tests.support.replies import answer
+from tests.support.prompts import CHAT, chat, words
+from tests.support.replies import answer, generation, reset, stream
 from tests.support.waiting import eventually
 
 P = chat(words(400))
@@ -78,6 +79,20 @@ async def test_by_default_only_trouble_is_logged(start_backend, start_router, st
     assert f" INFO /v1/chat/completions request_id={reply.headers[ID]} status=500 " in line
 
 
+async def test_a_cut_stream_is_logged_with_the_status_that_its_client_got(
+    start_backend, start_router, start_logs
+):
+    backend, cut = await start_backend(), asyncio.Event()
+    router = await start_router(backend)
+    backend.script("generate", stream(generation(CHAT, "id", "Hi", 1, 0)[1][0], cut, reset))
+    lines = start_logs("info", True)
+    async with router.open(P | {"stream": True}) as reply:
+        cut.set()
+        await reply.read()
+    [line] = [line for line in map(json.loads, lines()) if line["message"] == CHAT]
+    assert (reply.status, line["status"], line["outcome"]) == (200, 200, "cut")
+
+
 async def test_state_gives_recent_decisions_with_their_reasons(start_backend, start_router):
     a, b = await start_backend(), await start_backend()
     router = await start_router(a, b, mode="always", policy="round-robin")
@@ -118,9 +133,11 @@ async def test_spans_join_the_clients_trace(start_backend, start_router, monkeyp
         return {span.name: span for scope in scopes for span in scope.spans}
 
     await eventually(lambda: len(spans()), 3)
-    request, layout, leg = (spans()[name] for name in ("/v1/chat/completions", "layout", "backend"))
+    request, layout, sent = (
+        spans()[name] for name in ("/v1/chat/completions", "layout", "backend")
+    )
     assert (request.trace_id.hex(), request.parent_span_id.hex()) == (TRACE, PARENT)
-    assert layout.parent_span_id == leg.parent_span_id == request.span_id
-    assert backend.url in {attribute.value.string_value for attribute in leg.attributes}
+    assert layout.parent_span_id == sent.parent_span_id == request.span_id
+    assert backend.url in {attribute.value.string_value for attribute in sent.attributes}
     assert backend.seen()[0].headers["traceparent"] == f"00-{TRACE}-{request.span_id.hex()}-01"
     assert collector.seen("other")[0].path == "/v1/traces"

@@ -178,9 +178,8 @@ def test_each_turn_extends_the_one_before(client):
 @pytest.mark.parametrize("level", ["render", "tokenize", "content"])
 @pytest.mark.parametrize("client", PATHS)
 async def test_later_turns_keep_their_engine_and_do_not_wait(
-    start_backend, start_router, monkeypatch, client, level
+    start_backend, start_router, client, level
 ):
-    monkeypatch.setattr("router.layout.resolver.SAMPLE_EVERY", 10**6)  # a sample may wait
     backends = [await start_backend(events=level != "content") for _ in range(3)]
     for backend in backends:
         backend.layout_routes = {level} - {"content"}

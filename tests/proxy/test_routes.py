@@ -38,6 +38,7 @@ DISGUISED = (
     "/v1/responses/render?x=/cancel",
     "/v1/responses/resp_1/../../../sleep",
     "/v1/responses/resp_1/cancel/more",
+    *("/v1/responses/{id}", "/v1/responses/{id}/cancel", "/media/{token}"),
 )
 
 

@@ -176,3 +176,31 @@ async def test_wrong_keys_lock_no_right_one_out(start_backend, start_router):
     wrong = [router.post(chat(), CHAT, bearer(f"w{n}")) for n in range(80)]
     *_, reply = await asyncio.gather(*wrong, router.post(chat(), CHAT, bearer("k")))
     assert reply.status == 200, reply.body
+
+
+async def listed(router, key):
+    return {card["id"] for card in (await router.get("/v1/models", bearer(key))).json["data"]}
+
+
+@pytest.mark.parametrize("check", [hang, answer(500)], ids=["slow", "failing"])
+async def test_an_engines_models_are_listed_only_for_a_key_that_it_has_accepted(
+    start_backend, start_router, check
+):
+    closed = await start_backend(model="private", api_key="right")
+    router = await start_router(closed, await start_backend())
+    closed.always["models"] = lambda seen: (
+        check if seen.headers.get("Authorization") == "Bearer wrong" else closed.as_usual
+    )(seen)
+    await eventually(lambda: listed(router, "right"), {MODEL, "private"})
+    assert await listed(router, "wrong") == {MODEL}
+
+
+async def test_a_key_that_was_put_to_a_sample_gets_all_models(
+    start_backend, start_router, monkeypatch
+):
+    monkeypatch.setattr(keys, "_SECONDS_PER_CHECK", 3600)
+    monkeypatch.setattr(keys, "STRAGGLER_S", 3600)
+    fleet = [await start_backend(model=name, api_key="k", events=False) for name in "abcdef"]
+    router = await start_router(*fleet)
+    assert (await router.get("/v1/models", bearer("wrong"))).status == 401
+    assert await listed(router, "k") == set("abcdef")

@@ -71,6 +71,15 @@ async def test_an_engine_that_refuses_the_defaults_is_named(start_backend, start
     assert f"{backend.url} refuses the mm_processor_kwargs" in caplog.text
 
 
+async def test_another_models_defaults_are_not_blamed(start_backend, start_router):
+    backend = await start_backend()
+    refusal = {"error": {"message": "Start the server with --trust-request-mm-kwargs."}}
+    backend.always["generate"] = answer(400, refusal)
+    router = await start_router(backend, models={"other": MODELS[MODEL]})
+    assert (await router.post(IMAGE | {"mm_processor_kwargs": {"max_pixels": 1}})).json == refusal
+    assert await router.state(backend, "warnings") == []
+
+
 @pytest.mark.parametrize("field", ["mm_processor_kwargs", "media_io_kwargs"])
 async def test_clients_own_settings_can_be_refused(start_backend, start_router, field):
     backend = await start_backend()
@@ -154,6 +163,23 @@ async def test_encoder_events_say_what_an_encoder_holds(start_backend, start_rou
         await eventually(must_encode, False)
         publisher.publish(removal)
         await eventually(must_encode, True)
+
+
+async def test_encoder_events_follow_a_change_of_rank(start_backend, start_router, stack):
+    backend, publisher = await start_backend(events=False), Publisher(replay=None)
+    publisher.start()
+    stack.push_async_callback(publisher.stop)
+    backend.settings = {"ec_events": publisher.source["endpoint"]}
+    router = await start_router(backend)
+    backend.ranks = [1]
+    await backend.restart()
+    await eventually(lambda: router.state(backend, "rank"), 1)
+
+    async def items():
+        publisher.publish({"type": "ECStored", "mm_hashes": ["x"]})
+        return await router.metric("encoder_cache_items", rank="1")
+
+    await eventually(items, 1)
 
 
 @pytest.mark.parametrize("source", ["data:image/png;base64,AAAA", "http://127.0.0.1:1/never"])

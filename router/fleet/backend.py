@@ -20,6 +20,16 @@ from router.policy.target import Target
 from router.settings import BackendSettings
 
 
+@dataclass(slots=True)
+class Timed:
+    """A request whose reply told no hit. It had at most what the engine's counter has gained."""
+
+    seconds: float
+    prompt_tokens: int
+    hit_counter: float  # when it was sent
+    scrapes: int = 0  # since its end, of which the first may have been under way
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class Rank(Target):
     """One data-parallel rank, which has a cache and a queue of its own."""
@@ -32,6 +42,7 @@ class Rank(Target):
     tells_capacity: bool = False
     figures: RankMetrics = field(default_factory=RankMetrics)  # as last scraped
     counted: Counter[str] = field(default_factory=Counter)  # its counters' rise since we joined
+    timed: Timed | None = None
     content_cache: BackendCache
     turnovers: tuple[Turnover, Turnover]
     stream: StreamStatus = field(default_factory=StreamStatus)
@@ -49,6 +60,11 @@ class Rank(Target):
             self.counted.update(queried_tokens=int(queried), hit_tokens=int(hit))
             if (written := queried - hit + figures.generated - before.generated) > 0:
                 self.note_written(written)
+        if timed := self.timed:
+            timed.scrapes += 1
+            if timed.scrapes > 1:
+                self.timed, most_hit = None, abs(figures.hit - timed.hit_counter)
+                self.health.learn_pace(timed.seconds, int(timed.prompt_tokens - most_hit))
         # Sleep empties the cache, but the event that says so waits for the next step. Until then
         # a replay brings the old blocks back, so clearing once is not enough.
         if not self.awake:

@@ -125,10 +125,10 @@ class Health:
         if sent_at > self._failed_at > self._reset_at:
             self.reset()
 
-    def learn_pace(self, waiter: Waiter, computed_tokens: int) -> None:
+    def learn_pace(self, seconds: float, computed_tokens: int) -> None:
         """By the engine's own count: a hit that nobody predicted would pass for speed."""
         if computed_tokens >= MIN_MEASURED_TOKENS:
-            self._token_s = min(self._token_s, waiter.served_s / computed_tokens)
+            self._token_s = min(self._token_s, seconds / computed_tokens)
 
     def reset(self) -> None:
         self._reset_at = time.monotonic()

@@ -84,6 +84,7 @@ class Monitor:
             if identity.group == backend.identity.group:
                 backend.set_identity(identity)
             else:
+                backend.recheck.set()  # in case this caller does not wait to the end
                 await self._identify()
 
     async def _get(self, path: str, headers: Mapping[str, str] | None = None) -> tuple[int, bytes]:
@@ -142,8 +143,10 @@ class Monitor:
         if is_returning:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(CATCH_UP_S):
-                    for number in self._sources.keys() & backend.ranks.keys():
-                        await backend.ranks[number].stream.is_live.wait()
+                    for rank in [
+                        one for one in backend.ranks.values() if one.number in self._sources
+                    ]:
+                        await rank.stream.is_live.wait()
             backend.is_refusing = False
             for rank in backend.ranks.values():
                 rank.health.reset()

@@ -167,7 +167,8 @@ class Renderers:
         return slot if slot[2].load < urgency.value * slot[2].slots else "busy"
 
     def _serving(self, replicas: Replicas) -> list[Backend]:
-        servers, group = self._fleet.render_servers.values(), replicas.group
+        servers, group = list(self._fleet.render_servers.values()), replicas.group
+        servers = [one for one in servers if one.listing or one.identity.needs_key] or servers
         # The operator keeps render off the engines, and a dead render server does not change that.
         if matching := [one for one in servers if one.group.agrees_with(group)]:
             if warned := self._unmatched.pop(group, None):

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from multidict import CIMultiDict
 
-from router.fleet.backend import Rank
+from router.fleet.backend import Rank, Timed
 from router.fleet.health import Waiter
 from router.layout.resolver import FollowUp, Lookup
 from router.policy.dispatcher import Booking
@@ -69,7 +69,7 @@ class Plan:
         self._stats = stats
         self._clock = clock
         self._observer = observer
-        self._started_at = clock()
+        self._started_at, self._hit_counter = clock(), rank.figures.hit
         self._adapter = adapter
         if adapter:
             rank.slots.enter(adapter, self._started_at)
@@ -164,8 +164,8 @@ class Plan:
             self._stats.requests[job.api.name if job.api else "other", self.basis] += 1
         if job.api and self.status == 200:
             usage = self.scanner.usage()
-        if waiter and usage and usage.cached_tokens is not None and not job.request.parallel:
-            self.rank.health.learn_pace(waiter, usage.prompt_tokens - usage.cached_tokens)
+        if waiter and self.is_checked and not job.request.parallel:
+            self._learn_pace(waiter, usage)
         served, decision = self._is_served or usage is not None, self._decision(usage)
         try:
             if served and self.is_checked:
@@ -184,6 +184,14 @@ class Plan:
             render.when_done(render.blame_if_rejected)
         if self.follow_up:
             self.follow_up.close(served)
+
+    def _learn_pace(self, waiter: Waiter, usage: Usage | None) -> None:
+        prompt = self.booking.forecast.prediction.prompt
+        tokens = usage.prompt_tokens if usage else prompt.total_tokens * prompt.exact
+        if usage and usage.cached_tokens is not None:
+            self.rank.health.learn_pace(waiter.served_s, tokens - usage.cached_tokens)
+        elif tokens > self.predicted_tokens and self.rank.figures.queried is not None:
+            self.rank.timed = self.rank.timed or Timed(waiter.served_s, tokens, self._hit_counter)
 
     def _decision(self, usage: Usage | None) -> Decision:
         forecast, lookup = self.booking.forecast, self.lookup

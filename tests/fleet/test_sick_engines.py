@@ -380,3 +380,13 @@ async def test_an_unpredicted_hit_does_not_pass_for_speed(start_pair):
     await more_probes(slow, 40)
     gate.set()
     assert ((await reply).backend, other.count()) == (slow.url, 0)
+
+
+async def test_the_pace_of_an_engine_that_reports_no_hits_comes_from_its_counters(start_pair):
+    """Else a hang behind a long prompt would pass for one of a CPU's steps, of half a minute."""
+    sick, well, router = await start_pair(IMPATIENT)
+    sick.reports_cached_tokens = False
+    assert (await router.post(chat(f"{TEXT} {words(8000, 'a')}"))).backend == sick.url
+    await more_probes(sick, 6)
+    sick.always["generate"] = hang
+    assert (await router.post(chat(f"{TEXT} {words(8000, 'b')}"))).backend == well.url

@@ -228,3 +228,16 @@ async def test_a_dead_render_server_is_noticed_without_traffic(start_fleet):
     (warning,) = await eventually(lambda: warnings(router))
     assert warning.startswith("gets no traffic")
     assert not (await router.admin("/state")).json["renderers"][0]["healthy"]
+
+
+async def test_a_render_server_that_never_answered_takes_no_group_from_its_engines(
+    start_backend, start_router
+):
+    engine, other, dead = (
+        await start_backend(),
+        await start_backend(root="x"),
+        await start_backend(),
+    )
+    await dead.stop()
+    router = await start_router(engine, renderers=[other, dead], mode="always")
+    assert (await router.post(chat(LONG))).basis == "exact"

@@ -89,7 +89,9 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     membership = Membership(
         fleet,
         discovery,
-        lambda backend: Monitor(backend, upstream, probe_headers, events, core.report, intervals),
+        lambda backend: Monitor(
+            backend, fleet, upstream, probe_headers, events, core.report, intervals
+        ),
     )
     refresh = membership.refresh_models
 

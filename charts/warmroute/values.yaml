@@ -77,7 +77,7 @@ secrets:
 vllm:
   image:
     repository: vllm/vllm-openai
-    tag: v0.35.0
+    tag: v0.36.0
     pullPolicy: IfNotPresent
   model: ""
   args: []

@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -21,6 +22,15 @@ class EventSource(msgspec.Struct, frozen=True):
     endpoint: str
     replay_endpoint: str | None = None
     topic: str = ""
+    cure: str = "Open that port."  # if nothing answers there
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """Of the files and settings from which a server makes layouts."""
+
+    digest: str
+    parts: Mapping[str, Any] = field(default_factory=dict, compare=False)  # by name
 
 
 @dataclass(slots=True)
@@ -92,6 +102,7 @@ class Engine(Protocol):
     FLAGS: Mapping[str, str]  # the one that gives the best level of "layouts", "cache" and "checks"
 
     async def version(self, get: Get) -> str | None: ...
+    async def fingerprint(self, get: Get, known: Fingerprint | None) -> Fingerprint | None: ...
     async def event_sources(self, get: Get, host: str) -> dict[int, EventSource] | None: ...
     def parse_metrics(self, page: bytes) -> EngineMetrics: ...
     def parse_cache_config(self, page: bytes) -> CacheConfig | None: ...
@@ -102,6 +113,7 @@ class Engine(Protocol):
 
     def layout_routes(self, api: Api, request: Request) -> Sequence[LayoutRoute]: ...
     def diagnose(self, status: int, reply: bytes) -> Failure: ...
+    def rank_pin(self, version: str | None, position: int, number: int) -> str: ...
     def obeys_rank_header(self, api: Api | None, version: str | None) -> bool: ...
 
     def prefill_fields(self, api: Api | None, present: Collection[str]) -> dict[str, Any]: ...
@@ -120,7 +132,12 @@ async def get_page(get: Get, path: str) -> bytes | None:
         raise
     except OSError:
         return None
-    return page if status == 200 else b"" if status < 500 else None
+    return page if status == 200 else None if is_server_error(status) else b""
+
+
+def is_server_error(status: int) -> bool:
+    """A server that lacks a route may say so with 501, and be well."""
+    return status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
 
 
 def decode_page(page: bytes, shape: type[Page]) -> Page | None:

@@ -1,6 +1,8 @@
 """Which engine and which models a server runs."""
 
+import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from router.engines import vllm
-from router.engines.base import Engine, Get, decode_page
+from router.engines.base import Engine, Fingerprint, Get, decode_page, is_server_error
 
 RANK_HEADERS = (vllm.RANK_HEADER,)
 
@@ -34,10 +36,17 @@ class Group(NamedTuple):
     version: str | None
     model: str | None  # the `--model` string, which is part of every media hash
     served_name: str | None = None  # stands in for an unknown model
+    fingerprint: str | None = None
+
+    @property
+    def family(self) -> "Group":
+        """Servers that can be stages of one request. Roles may differ in their other settings."""
+        return self._replace(fingerprint=None) if self.fingerprint else self
 
     def agrees_with(self, other: "Group") -> bool:
         pairs = (self.version, other.version), (self.model, other.model)
-        return all(ours == theirs for ours, theirs in pairs if ours and theirs)
+        prints = self.fingerprint, other.fingerprint
+        return all(ours == theirs for ours, theirs in (*pairs, prints) if ours and theirs)
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,7 @@ class Identity:
     needs_key: bool = False
     listing: bytes = field(default=b"", compare=False)  # its reply to /v1/models
     engine: Engine = vllm
+    fingerprint: Fingerprint | None = None
 
     @functools.cached_property
     def base(self) -> ModelCard | None:
@@ -54,24 +64,48 @@ class Identity:
 
     @functools.cached_property
     def group(self) -> Group:
-        base = self.base
+        base, digest = self.base, self.fingerprint.digest if self.fingerprint else None
         if base is None:
-            return Group(self.version, None)
-        return Group(self.version, base.root, None if base.root else base.id)
+            return Group(self.version, None, None, digest)
+        return Group(self.version, base.root, None if base.root else base.id, digest)
+
+    def differences(self, engines: Iterable["Identity"], renders_only: bool) -> str | None:
+        """Where its fingerprint differs from the usual one of its family, with the cure."""
+        own, family = self.fingerprint, self.group.family
+        counts = Counter(
+            one.fingerprint for one in engines if one.fingerprint and one.group.family == family
+        )
+        if not own or not counts or (renders_only and own in counts):
+            return None
+        if own == (usual := counts.most_common(1)[0][0]):
+            return None
+        names = own.parts.keys() | usual.parts.keys()
+        unlike = sorted(name for name in names if own.parts.get(name) != usual.parts.get(name))
+        effect = "it does not render for them" if renders_only else "its prompts may differ"
+        return (
+            f"differs from the model's usual engines in {', '.join(unlike[:8]) or 'its set-up'}, "
+            f"so {effect}. Give it the same model files and flags."
+        )
 
 
-async def identify(get: Get, known_version: str | None = None) -> Identity:
-    """`known_version` stands while the server fails to say. Raises OSError."""
-    return await list_models(get, await vllm.version(get) or known_version)
+async def identify(get: Get, known: Identity | None = None) -> Identity:
+    """What is `known` stands while the server fails to say. Raises OSError."""
+    known = known or Identity()
+    version = await vllm.version(get) or known.version
+    found = await list_models(get, Identity(version))
+    if found.needs_key:
+        return found
+    fingerprint = await found.engine.fingerprint(get, known.fingerprint)
+    return dataclasses.replace(found, fingerprint=fingerprint)
 
 
-async def list_models(get: Get, version: str | None) -> Identity:
-    """Raises OSError."""
+async def list_models(get: Get, known: Identity) -> Identity:
+    """`known`, with the models that it serves now. Raises OSError."""
     status, reply = await get("/v1/models")
-    if status >= 500:
+    if is_server_error(status):
         raise ConnectionError
     cards = {card.id: card for card in parse_models(reply)} if status == 200 else {}
-    return Identity(version, cards, status in (401, 403), reply)
+    return dataclasses.replace(known, cards=cards, needs_key=status in (401, 403), listing=reply)
 
 
 def parse_models(reply: bytes) -> list[ModelCard]:

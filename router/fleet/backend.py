@@ -10,7 +10,7 @@ from router.cache.backend import BackendCache
 from router.cache.index import CacheIndex
 from router.cache.turnover import Turnover
 from router.engines.base import RankMetrics
-from router.engines.identity import Identity, ModelCard, parse_models
+from router.engines.identity import Group, Identity, ModelCard, parse_models
 from router.fleet.adapters import AdapterSlots
 from router.fleet.health import Breaker, Health
 from router.fleet.levels import COSTS, LEVELS, cure
@@ -47,6 +47,10 @@ class Rank(Target):
     turnovers: tuple[Turnover, Turnover]
     stream: StreamStatus = field(default_factory=StreamStatus)
     slots: AdapterSlots = field(default_factory=AdapterSlots)
+
+    @property
+    def family(self) -> Group:
+        return self.backend.group.family
 
     @property
     def is_up(self) -> bool:
@@ -161,9 +165,6 @@ class Backend:
             return
         before = self.ranks
         self.ranks = {one: before.pop(one) if one in before else self._rank(one) for one in numbers}
-        # The header counts this server's ranks, while events and metrics count the deployment's.
-        for position, rank in enumerate(self.ranks.values()):
-            rank.pin = str(position) if len(numbers) > 1 else None
         for rank in before.values():
             rank.available = False
             rank.cache.reset()
@@ -188,7 +189,11 @@ class Backend:
         self.usable, self.group = self.healthy and not self.is_refusing, self.identity.group
         if not self.identity.cards:
             self.group = self.group._replace(served_name=self.served_name)
-        for rank in self.ranks.values():
+        for position, rank in enumerate(self.ranks.values()):
+            if len(self.ranks) > 1:
+                rank.pin = self.engine.rank_pin(self.identity.version, position, rank.number)
+            else:
+                rank.pin = None
             changed |= rank.available != (self.usable and rank.awake)
             rank.available, rank.group = self.usable and rank.awake, self.group
             rank.batch_tokens = self.settings.max_num_batched_tokens or rank.batch_tokens

@@ -11,6 +11,7 @@ from cachetools import LRUCache
 from router.cache.index import CacheIndex
 from router.engines.identity import Group
 from router.fleet.backend import Backend, Rank
+from router.fleet.publishers import Publishers
 from router.protocol.edit import Edits
 from router.protocol.errors import ApiError
 from router.settings import BackendSettings, ModelSettings, Settings
@@ -26,6 +27,7 @@ class Replicas:
 
     group: Group
     adapter: str | None
+    renderer_prints: frozenset[str] = frozenset()  # the fingerprints of its render servers
     backends: list[Backend] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)
 
@@ -56,6 +58,7 @@ class Fleet:
         self.backends: dict[str, Backend] = {}
         self.render_servers: dict[str, Backend] = {}
         self.routes = _Routes(self._find_route)  # by model; None stands for any
+        self.publishers = Publishers()
         self._settings = settings
         self._index = index
         # Names that an engine served before it listed them: its group, and who has refused them.
@@ -164,7 +167,9 @@ class Fleet:
                 continue
             route.context_lengths.add(backend.max_model_len)
             adapter = model if route.is_adapter else None
-            replicas = route.groups.setdefault(backend.group, Replicas(backend.group, adapter))
+            if (group := backend.group) not in route.groups:
+                route.groups[group] = Replicas(group, adapter, self._renderer_prints(group))
+            replicas = route.groups[group]
             replicas.backends.append(backend)
             replicas.ranks += ranks
             route.ranks += ranks
@@ -172,6 +177,10 @@ class Fleet:
         if not model or model in self.by_model or model in self._unlisted:
             self.routes[model] = route
         return route
+
+    def _renderer_prints(self, group: Group) -> frozenset[str]:
+        groups = [server.group for server in self.render_servers.values()]
+        return frozenset(x.fingerprint for x in groups if x.fingerprint and x.agrees_with(group))
 
     def why_unrouted(self, model: str | None) -> ApiError:
         if not self.routes[None].roles:

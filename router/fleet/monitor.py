@@ -13,10 +13,11 @@ import zmq.asyncio
 from yarl import URL
 
 from router.cache.backend import MAX_BLOCK_TOKENS, BackendCache
-from router.engines.base import CacheConfig, EngineMetrics, EventSource, get_page
+from router.engines.base import CacheConfig, EngineMetrics, EventSource, get_page, is_server_error
 from router.engines.identity import identify, list_models
 from router.fleet.backend import Backend, Rank
 from router.fleet.encoder_events import follow_encoder_events
+from router.fleet.fleet import Fleet
 from router.fleet.subscriber import Subscriber
 from router.log import log
 from router.policy.target import REPORT_INTERVAL_S, EngineReport
@@ -29,6 +30,11 @@ FAILURES_TO_LEAVE, SUCCESSES_TO_RETURN = 3, 2
 PROBE_TIMEOUT_S = 5.0
 CATCH_UP_S = 2.0  # a moment's wait for a replay lets the first request see the whole index
 CONNECT_PATIENCE_S = 4.0
+_SHARED = (
+    "names the same socket for KV events as {}, so its cache is estimated from routing history. "
+    "In --kv-events-config give each engine ports of its own, as tcp://*:PORT, and publish a "
+    "container's under the same numbers. If these URLs are one engine, name it once."
+)
 _CANARY = b'{"prompt":"Hi","max_tokens":1}'
 
 
@@ -44,6 +50,7 @@ class Monitor:
     def __init__(
         self,
         backend: Backend,
+        fleet: Fleet,
         upstream: Upstream,
         headers: Mapping[str, str],
         events: zmq.asyncio.Context,
@@ -52,12 +59,14 @@ class Monitor:
     ) -> None:
         self.probed = asyncio.Event()
         self._backend = backend
+        self._fleet = fleet
         self._upstream = upstream
         self._headers = headers
         self._events = events
         self._on_report = on_report
         self._intervals = intervals
         self._sources: dict[int, EventSource] = {}
+        self._claimed: dict[Rank, EventSource] = {}
         self._started_at: float | None = None
         self._start_seen_at = 0.0  # when it last named that start time
         self._streak = 0  # probes in a row that contradict `healthy`
@@ -70,6 +79,7 @@ class Monitor:
 
     async def close(self) -> None:
         self._backend.keep_ranks([])
+        self._claim_sources()
         await cancel_all([*self._tasks, *self._followers.values()])
 
     async def refresh_models(self) -> None:
@@ -80,7 +90,7 @@ class Monitor:
                 if status == 200:
                     backend.set_keyed_listing(listing)
                 return
-            identity = await list_models(self._get, backend.identity.version)
+            identity = await list_models(self._get, backend.identity)
             if identity.group == backend.identity.group:
                 backend.set_identity(identity)
             else:
@@ -108,7 +118,7 @@ class Monitor:
             return isinstance(error, ShortageError)
         if status == 200:
             return whole_status(COMPLETIONS, reply) == 200
-        return False if status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED else None
+        return False if is_server_error(status) else None
 
     async def _probe_often(self) -> None:
         recheck = self._backend.recheck
@@ -130,22 +140,22 @@ class Monitor:
             status, _ = await self._get("/health")
             itself = "is this router itself: give the engine or the router another --port."
             backend.warnings.warn("loop", itself, status == HTTPStatus.LOOP_DETECTED)
-            if status != 200:
+            if status not in (200, HTTPStatus.NOT_IMPLEMENTED):
                 return f"/health answers {status}"
             if is_returning or time.monotonic() >= self._identify_at:
                 await self._identify()
         except ShortageError:
             raise
         except OSError as error:
-            backend.is_refusing |= isinstance(error, UnreachableError)
+            if isinstance(error, UnreachableError):
+                backend.is_refusing = True
+                self._lapse_claims()
             self._identify_at = 0.0
             return describe(error)
         if is_returning:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(CATCH_UP_S):
-                    for rank in [
-                        one for one in backend.ranks.values() if one.number in self._sources
-                    ]:
+                    for rank in self._own_sources():
                         await rank.stream.is_live.wait()
             backend.is_refusing = False
             for rank in backend.ranks.values():
@@ -169,9 +179,10 @@ class Monitor:
         backend = self._backend
         async with self._identifying:
             self._identify_at = time.monotonic() + self._intervals.identify_s
-            identity = await identify(self._get, backend.identity.version)
+            identity = await identify(self._get, backend.identity)
             if backend.settings.role == "render":
-                return backend.set_identity(identity)
+                backend.set_identity(identity)
+                return self._compare_fingerprints()
             sources = await identity.engine.event_sources(self._get, URL(backend.url).host or "")
             self._sources = self._sources if sources is None else sources
             asked_at, page = time.monotonic(), await get_page(self._get, "/metrics")
@@ -197,12 +208,15 @@ class Monitor:
         """Starts and stops the tasks that watch each rank's health and events."""
         backend = self._backend
         wanted: dict[Hashable, Callable[[], Coroutine[None, None, None]]] = {}
-        for number, rank in backend.ranks.items():
+        self._claim_sources()
+        sources = self._own_sources()
+        for rank in backend.ranks.values():
             canary = functools.partial(self._send_canary, rank)
             wanted[rank] = functools.partial(rank.health.watch, canary, self._intervals.stall_s)
-            if source := self._sources.get(number):
+            if source := sources.get(rank):
+                note_batch = functools.partial(self._fleet.publishers.note_batch, rank)
                 subscriber = Subscriber(
-                    self._events, backend.engine, source, rank.cache, rank.stream
+                    self._events, backend.engine, source, rank.cache, rank.stream, note_batch
                 )
                 restarted = functools.partial(self._note_restart, rank)
                 wanted[rank, source] = functools.partial(subscriber.run, restarted)
@@ -214,6 +228,27 @@ class Monitor:
         await cancel_all([running.pop(key) for key in unwanted])
         for key in wanted.keys() - running.keys() if backend.ranks else ():
             running[key] = asyncio.create_task(wanted[key]())
+
+    def _claim_sources(self) -> None:
+        publishers, ranks, before = self._fleet.publishers, self._backend.ranks, self._claimed
+        self._claimed = {ranks[at]: one for at, one in self._sources.items() if at in ranks}
+        for rank in before.keys() - self._claimed.keys():
+            publishers.release(rank)
+        for rank, source in self._claimed.items():
+            publishers.claim(rank, source, functools.partial(self._unsubscribe, rank, source))
+
+    def _own_sources(self) -> dict[Rank, EventSource]:
+        sharers = self._fleet.publishers.sharers
+        return {rank: source for rank, source in self._claimed.items() if not sharers(rank)}
+
+    def _lapse_claims(self) -> None:
+        for rank in self._claimed:
+            self._fleet.publishers.lapse(rank)
+
+    def _unsubscribe(self, rank: Rank, source: EventSource) -> None:
+        if task := self._followers.get((rank, source)):
+            task.cancel()
+        self._backend.recheck.set()
 
     def _note_restart(self, rank: Rank) -> None:
         rank.encoder.clear()
@@ -237,17 +272,25 @@ class Monitor:
         )
         generates = backend.settings.role != "encode"
         backend.advise("caching", generates and not caches)
-        level = ("events" if self._sources else "history") if generates and caches else None
+        level = ("events" if self._own_sources() else "history") if generates and caches else None
         if level != backend.levels["cache"]:
-            backend.set_level("cache", level)
-        dead = [
-            source.endpoint
-            for number, source in self._sources.items()
-            if number in backend.ranks
-            and (stream := backend.ranks[number].stream).state == "connecting"
-            and stream.changed_at < overdue_at
-        ]
-        backend.advise("event socket", bool(dead), ", ".join(dead))
+            backend.set_level("cache", level, lacks_flag=not self._sources)
+        dead = {
+            source.endpoint: source.cure
+            for rank, source in self._claimed.items()
+            if rank.stream.state == "connecting" and rank.stream.changed_at < overdue_at
+        }
+        backend.advise("event socket", bool(dead), ", ".join(dead), next(iter(dead.values()), ""))
+        sharers = self._fleet.publishers.sharers
+        urls = sorted({one.backend.url for rank in self._claimed for one in sharers(rank)})
+        backend.warnings.warn("shared events", _SHARED.format(", ".join(urls[:3])), bool(urls))
+        self._compare_fingerprints()
+
+    def _compare_fingerprints(self) -> None:
+        backend = self._backend
+        engines = (one.identity for one in self._fleet.backends.values())
+        unlike = backend.identity.differences(engines, backend.settings.role == "render")
+        backend.warnings.warn("fingerprint", unlike or "", bool(unlike))
 
     async def _scrape_often(self) -> None:
         backend, due_at = self._backend, 0.0
@@ -280,6 +323,7 @@ class Monitor:
 
     def _start_over(self) -> None:
         self._forget_history()
+        self._lapse_claims()
         self._backend.warnings.clear()  # most are cured by a restart with other flags
         self._backend.levels = dict.fromkeys(self._backend.levels)
         for number, rank in self._backend.ranks.items():

@@ -44,12 +44,14 @@ class Subscriber:
         source: EventSource,
         cache: BackendCache,
         status: StreamStatus,
+        note_batch: Callable[[bytes], None] = lambda payload: None,
     ) -> None:
         self.source = source
         self._context = context
         self._engine = engine
         self._cache = cache
         self._status = status
+        self._note_batch = note_batch
 
     async def run(self, on_restart: Callable[[], None]) -> None:
         self._on_restart = on_restart
@@ -180,6 +182,7 @@ class Subscriber:
 
     def on_batch(self, payload: bytes) -> None:
         self._status.batches += 1
+        self._note_batch(payload)
         self._cache.apply(self._engine.decode_batch(payload), time.monotonic())
 
     def on_gap(self) -> None:

@@ -69,6 +69,15 @@ class Memo:
         self._entries: OrderedDict[tuple[Hashable, int], Entry] = OrderedDict()
         # By group, shard and digest. The latest entry wins.
         self._marks: dict[Hashable, list[dict[int, Entry]]] = {}
+        self._makers: dict[Hashable, frozenset[str]] = {}
+
+    def expect(self, group: Hashable, fingerprints: frozenset[str]) -> None:
+        """Forgets a group's layouts once any fingerprint of their renderers is no longer in use."""
+        if fingerprints:
+            if not self._makers.get(group, fingerprints) <= fingerprints:
+                for name in [name for name in self._entries if name[0] == group]:
+                    self.forget(*name)
+            self._makers[group] = fingerprints
 
     def get(self, group: Hashable, key: int, now: float) -> Prompt | None:
         entry = self._entries.get((group, key))

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import msgspec
+
 from router.engines.base import Failure
 from router.engines.identity import Group
 from router.fleet.backend import Backend, Rank
@@ -22,7 +24,8 @@ from router.layout.room import with_room
 from router.log import Warnings
 from router.media.rewrite import Rewriter
 from router.protocol.apis import Api
-from router.protocol.jsontext import to_json
+from router.protocol.errors import ApiError
+from router.protocol.jsontext import split_object, to_json
 from router.protocol.prompt import Layout
 from router.protocol.request import Request
 from router.tasks import cancel_all
@@ -30,6 +33,7 @@ from router.upstream import ReplyTooLargeError, ShortageError, UnreachableError,
 
 _RENDERERS_FAULTS = ("timeout", "unreachable", "error", "bad_reply", "too_large")
 FAILURES = (*_RENDERERS_FAULTS, "no_route", "rejected", "busy", "circuit_open")
+MAX_RESPLIT_BYTES = 4 << 20
 TEXT_SLOTS, MEDIA_SLOTS = 16, 4
 MISSING_ROUTE_PAUSE_S = 600.0  # the longest; a restart, which may bring the route, ends it
 WRONG_REFUSALS_TO_WARN, SUCCESSES_TO_FORGET = 3, 100
@@ -174,7 +178,8 @@ class Renderers:
             if warned := self._unmatched.pop(group, None):
                 warned.pop("differs", None)
             return [one for one in matching if one.usable]
-        if other := next(iter(servers), None):
+        # One that differs only in its fingerprint has a warning of its own.
+        if (other := next(iter(servers), None)) and not other.group.agrees_with(group.family):
             self._unmatched[group] = replicas.backends[0].warnings
             self._unmatched[group].warn(
                 "differs",
@@ -367,10 +372,19 @@ def _pause(server: Backend, path: str, for_long: bool = False) -> None:
 
 
 def with_fields(body: Sequence[bytes], fields: Mapping[str, Any]) -> list[bytes]:
-    """The client's own bytes, with these fields last: of two equal keys engines take the later."""
+    """The client's own bytes, with these fields last.
+
+    Of two equal keys vLLM's Python frontend takes the later, and its Rust frontend refuses both.
+    So the client's own are dropped, unless splitting the body would hold up the loop.
+    """
     pieces = list(body)
     if not fields:
         return pieces
+    if sum(map(len, pieces)) <= MAX_RESPLIT_BYTES:
+        whole = b"".join(pieces)
+        if any(to_json(name) in whole for name in fields):
+            with contextlib.suppress(ApiError, ValueError, RecursionError):
+                return [msgspec.json.encode({**split_object(whole), **fields})]
     while len(pieces) > 1 and b"}" not in pieces[-1]:
         pieces.pop()
     return [*pieces[:-1], pieces[-1].rpartition(b"}")[0] + b"," + to_json(fields)[1:]]

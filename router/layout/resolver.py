@@ -157,6 +157,7 @@ class Resolver:
 
     async def _look_up(self, job: RenderJob, replicas: Replicas, route: Route) -> Lookup:
         request, group, now = job.request, replicas.group, time.monotonic()
+        self.memo.expect(group, replicas.renderer_prints)
         if not self._always:
             if layout := request.own_layout:
                 layout.adapter = replicas.adapter

@@ -133,7 +133,7 @@ class Core:
 
     def decoders(self, prefill: Plan) -> list[Rank]:
         ranks = _with_role(self.usable(prefill.job, prefill.job.faults), "decode")
-        return [rank for rank in ranks if rank.group == prefill.rank.group]
+        return [rank for rank in ranks if rank.family == prefill.rank.family]
 
     def _plan(self, job: Job, demand: Demand, booking: Booking) -> Plan:
         candidates = cast(list[Rank], demand.candidates)
@@ -174,8 +174,8 @@ class Core:
         if len(self._route(job).roles) == 1 or job.owner:
             return ranks
         decoders = _with_role(ranks, "decode")
-        decodable = {rank.group for rank in decoders}
-        prefillers = [rank for rank in _with_role(ranks, "prefill") if rank.group in decodable]
+        decodable = {rank.family for rank in decoders}
+        prefillers = [rank for rank in _with_role(ranks, "prefill") if rank.family in decodable]
         if not (prefillers and job.may_hand_over):
             # Any of them can do the whole job, but those that are meant for it come first.
             return _with_role(ranks, "combined", "decode") or ranks

@@ -24,7 +24,7 @@ MAX_FAILURES = 3
 # Reasons for a retry. After the last two, the request has only to be sent in another form.
 BLAMED = ("disconnected", "status", "no_answer")
 MENDABLE = ("media_cache", "stage")
-RETRY_REASONS = ("unreachable", *BLAMED, "stalled", "model_gone", "too_long", *MENDABLE)
+RETRY_REASONS = ("unreachable", *BLAMED, "stalled", "model_gone", "too_long", "no_route", *MENDABLE)
 
 
 class Tenant(NamedTuple):

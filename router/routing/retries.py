@@ -106,6 +106,9 @@ class Retries:
         may_repeat = not request.has_side_effect and all(f.problem != _DRIFTED for f in job.faults)
         if Failure.MEDIA_CACHE_DRIFT in failure and request.outline().media_at and may_repeat:
             return Fault(plan.rank, "media_cache", _DRIFTED)
+        if status == 501 and Failure.NO_ROUTE in failure:  # another frontend may have it
+            fault = Fault(plan.rank, "no_route", "it lacks the route")
+            return fault if self._others(plan, fault) else None
         if status == 404 and request.model and backend.identity.cards and not job.owner:
             if request.model in backend.identity.cards:
                 await self._refresh_models(backend)

@@ -122,7 +122,7 @@ class Stages:
         async def encode(position: int) -> Encoded | None:
             async with turns:
                 # Another version or model string would name the embedding otherwise.
-                usable = [one for one in encoders if one.is_up and one.group == plan.rank.group]
+                usable = [one for one in encoders if one.is_up and one.family == plan.rank.family]
                 item = items.get(position)
                 got = (
                     await self._encode_item(plan, rewriter, position, item, usable)

@@ -9,6 +9,7 @@ from urllib.parse import quote
 import msgspec
 from cachetools import LRUCache
 
+from router.engines.base import is_server_error
 from router.fleet.backend import Backend
 from router.fleet.fleet import Fleet
 from router.fleet.monitor import PROBE_TIMEOUT_S
@@ -69,7 +70,7 @@ class StoredResponses:
             for task in asking:
                 task.cancel()
         await asyncio.sleep(MISS_S_PER_BACKEND * len(backends))
-        if any(task.result()[1] >= 500 for task in asking):
+        if any(is_server_error(task.result()[1]) for task in asking):
             message = "No available backend has this response, and some backends do not answer."
             return ApiError(503, "unknown_response", message)
         return None

@@ -316,7 +316,8 @@ async def test_hundreds_of_ranks_are_all_followed(start_backend, start_router):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))
     backend = await start_backend(replay=None)
-    backend.always["sources"] = answer(200, dict.fromkeys(range(360), backend.publisher.source))
+    sources = {rank: {**backend.publisher.source, "topic": f"{rank}."} for rank in range(360)}
+    backend.always["sources"] = answer(200, sources)
     router = await start_router(backend, intervals=Intervals())
     fleet = router.inside.proxy.fleet
     await eventually(lambda: sum(rank.stream.state == "live" for rank in fleet.ranks), 360)
@@ -333,7 +334,7 @@ def has_ipv6_loopback():
 async def test_an_ipv6_backend_is_served_and_followed(start_backend, start_router):
     backend = await start_backend(host="::1")
     source = backend.publisher.source
-    wild = {name: value.replace("[::1]", "*") for name, value in source.items()}
+    wild = {name: value.replace("[::1]", "[::]") for name, value in source.items()}
     backend.always["sources"] = answer(200, {"0": wild})
     backend.store(P)
     router = await start_router(backend, mode="always")

@@ -46,8 +46,10 @@ async def test_render_gets_the_clients_bytes_and_no_tensors_are_asked_for(start_
     body = b'{"tools":[{"z":1,"a":2}], "mm_payload":"tensors","messages":[{"content":"hi"}] }\n'
     await router.post(body)
     [rendered] = renderer.seen("render")
-    assert rendered.body.startswith(body[:-2])
-    assert (rendered.json["mm_payload"], rendered.json["return_mm_kwargs"]) == ("none", False)
+    assert rendered.body == (
+        b'{"tools":[{"z":1,"a":2}],"mm_payload":"none","messages":[{"content":"hi"}],'
+        b'"return_mm_kwargs":false}'
+    )
     assert [seen.body for backend in backends for seen in backend.seen()] == [body]
 
 

@@ -76,7 +76,7 @@ async def test_a_backend_killed_while_it_computes_is_replaced(holder_and_spare):
     assert (await reply).backend == spare.url
 
 
-@pytest.mark.parametrize("status", [400, 401, 404, 413, 422, 429, 501])
+@pytest.mark.parametrize("status", [400, 401, 404, 413, 422, 429])
 async def test_a_clients_mistake_is_not_retried_and_never_counts_against_health(
     holder_and_spare, status
 ):

@@ -82,6 +82,15 @@ async def test_a_prefiller_computes_and_a_decoder_answers(start, path, streamed)
     await router.drained()
 
 
+async def test_stages_pair_up_although_their_fingerprints_differ(start):
+    router, encoder, prefiller, decoder = await start("encode", "prefill", "decode")
+    prefiller.template, decoder.template = "a", "b"
+    ranks = router.inside.proxy.fleet.ranks
+    await eventually(lambda: [rank.group.fingerprint for rank in ranks], [None, "rf1:a", "rf1:b"])
+    reply = await router.post(chat([RED, text_part(LONG)]))
+    assert (reply.backend, encoder.count(), prefiller.count()) == (decoder.url, 1, 1)
+
+
 async def test_the_prefiller_is_chosen_by_cache_and_the_decoder_by_load(start):
     router, *backends = await start("prefill", "prefill", "decode", "decode")
     _, holder, *decoders = backends

@@ -1,7 +1,7 @@
 """A mock vLLM server or renderer on loopback, with a prefix cache that never evicts by itself.
 
 Each request has a kind: generate, render, stored (GET or cancel of a response), health, models,
-version, metrics, sources, or other. For any kind:
+version, metrics, sources, fingerprint, or other. For any kind:
 
     backend.script("generate", answer(500), reset)    the next two, then as usual
     backend.always["render"] = hang                   until it is deleted again
@@ -41,6 +41,7 @@ _KINDS = {
     "/version": "version",
     "/metrics": "metrics",
     "/kv_event_sources": "sources",
+    "/inference/v1/render_fingerprint": "fingerprint",
 }
 
 
@@ -85,6 +86,7 @@ class MockBackend:
         self.adapters = []
         self.resolvable = []  # adapters that it lists only after their first use
         self.max_model_len, self.max_loras = max_model_len, max_loras
+        self.template = None  # if set, it has a render fingerprint, which covers this
         self.awake = True
         self.layout_routes = {"render"}  # and "tokenize", if that is to give tokens
         self.queried_tokens = self.hit_tokens = 0
@@ -273,6 +275,13 @@ class MockBackend:
 
     async def _version(self, seen):
         return web.json_response({"version": self.version})
+
+    async def _fingerprint(self, seen):
+        if self.template is None:
+            return await answer(404)(seen)
+        name = f"rf1:{self.template}:vllm-py/{self.version}"
+        manifest = {"files": {"config.json": "0"}, "flags": {"chat_template": self.template}}
+        return web.json_response({"render_fingerprint": name, "manifest": manifest})
 
     async def _sources(self, seen):
         pairs = zip(self.ranks, self.publishers, strict=False)

@@ -12,7 +12,14 @@ from router.engines.vllm.requests import (
     parse_layout,
     prefill_fields,
 )
-from router.engines.vllm.status import event_sources, parse_cache_config, parse_metrics, version
+from router.engines.vllm.status import (
+    event_sources,
+    fingerprint,
+    parse_cache_config,
+    parse_metrics,
+    rank_pin,
+    version,
+)
 
 NAME = "vLLM"
 RANK_HEADER = "X-data-parallel-rank"
@@ -28,8 +35,7 @@ _SAME_SETUP = (
 )
 ADVICE: Mapping[str, str] = {
     "caching": "caches nothing: remove --no-enable-prefix-caching.",
-    "event socket": "names {} for KV events, but nothing answers there. Open the port, "
-    "and spell the engine's endpoint tcp://*:PORT, the only form that it binds.",
+    "event socket": "names {} for KV events, but nothing answers there. {}",
     "layout": f"makes other tokens than its renderer: {_SAME_SETUP}.",
     "missing": f"has blocks that its events did not show: {_SAME_SETUP}, and set a "
     "replay_endpoint in --kv-events-config.",
@@ -40,7 +46,7 @@ ADVICE: Mapping[str, str] = {
     "content. Give it the engines' --api-key, --max-model-len and media flags. "
     "/explain shows its message.",
     "processor fields": "refuses the mm_processor_kwargs of this router's settings. "
-    "Start it, and the renderers, with --trust-request-mm-kwargs.",
+    "Start it, and the renderers, with --trust-request-mm-kwargs and the Python frontend.",
     "encode": "has the role encode, but is no ec_producer: see --ec-transfer-config.",
     "embeddings": "is no ec_consumer: see --ec-transfer-config.",
     "prefill": "has the role prefill, but hands no cache on: see --kv-transfer-config.",

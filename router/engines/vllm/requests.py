@@ -25,13 +25,16 @@ _SIGNS = {
     # The frontend took an item for sent that the core never got. A Messages stream garbles that.
     Failure.MEDIA_CACHE_DRIFT: rb"Internal server error|errors for ChatCompletionStreamResponse",
     Failure.NO_EMBEDDINGS: rb"--enable-mm-embeds",
-    Failure.NO_PROCESSOR_FIELDS: rb"trust-request-mm-kwargs",
+    Failure.NO_PROCESSOR_FIELDS: rb"trust-request-mm-kwargs|mm_processor_kwargs is not supported",
 }
 _SHUTTING_DOWN = re.compile(rb"after shutdown|[Oo]verloaded_error").search
 _TOO_LONG = re.compile(
     rb"maximum (?:context|model) length|(?:than|exceeds(?: the)?) max_model_len"
 ).search
 _NAMES_A_FIELD = re.compile(rb'does not exist|"param":\s*"').search
+# A 501 is for a route that the frontend or the model lacks, or for input such as a bad data URL.
+_REFUSES_INPUT = re.compile(rb"NotImplementedError|data URL").search
+_REFUSES_ROUTE = re.compile(rb'Rust frontend|"message": ?"The model does not support').search
 # aiohttp's words for a media URL's server that fails. A timeout has none.
 _ORIGIN_FAILED = re.compile(
     rb'"message": ?"(?:"|\d+, message=|Cannot connect to host|Server disconnected|Response payload'
@@ -53,6 +56,14 @@ class _Features(msgspec.Struct):
 
 class _Sampling(msgspec.Struct):
     skip_reading_prefix_cache: bool | None = None
+    prompt_logprobs: int | None = None
+
+    @property
+    def reads_cache(self) -> bool:
+        """The Rust frontend leaves the default to the engine's core."""
+        if self.skip_reading_prefix_cache is None:
+            return self.prompt_logprobs is None
+        return not self.skip_reading_prefix_cache
 
 
 class _Rendered(msgspec.Struct):
@@ -112,7 +123,7 @@ def parse_layout(reply: bytes, adapter: str | None = None) -> Layout:
         media,
         salt=longest.cache_salt or None,
         adapter=adapter,
-        reads_cache=not (sampling and sampling.skip_reading_prefix_cache),
+        reads_cache=not sampling or sampling.reads_cache,
     )
     if others:
         layout.siblings = tuple(replace(layout, tokens=one, media=(), keys={}) for one in sample)
@@ -135,7 +146,10 @@ def diagnose(status: int, reply: bytes) -> Failure:
         found |= Failure.TURNED_AWAY
     if status in (403, 405) or (status == 404 and not _NAMES_A_FIELD(reply)):
         found |= Failure.NO_ROUTE
-    if status == 501 or (status == 500 and _ORIGIN_FAILED(reply)):  # 501 is for a bad data URL
+    if status == 501:
+        is_input = _REFUSES_INPUT(reply) and not _REFUSES_ROUTE(reply)
+        found |= Failure.BAD_MEDIA if is_input else Failure.NO_ROUTE
+    if status == 500 and _ORIGIN_FAILED(reply):
         found |= Failure.BAD_MEDIA
     if status >= 400 and _TOO_LONG(reply):  # a Messages stream gives it as an internal error
         found |= Failure.TOO_LONG

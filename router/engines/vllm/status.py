@@ -1,8 +1,10 @@
-"""What vLLM says of itself: its version, metrics and event sources."""
+"""What vLLM says of itself: its version, fingerprint, metrics and event sources."""
 
+import ipaddress
 import math
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
@@ -10,6 +12,7 @@ from router.engines.base import (
     CacheConfig,
     EngineMetrics,
     EventSource,
+    Fingerprint,
     Get,
     RankMetrics,
     decode_page,
@@ -17,18 +20,67 @@ from router.engines.base import (
 )
 
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
-_ANY_HOST = re.compile(r"tcp://(?:\*|0\.0\.0\.0|\[?::\]?):(\d+)")
+_ANY_HOST = re.compile(r"tcp://(?:(\*|0\.0\.0\.0)|\[?::\]?):(\d+)")
 _MAX_REQUESTS = 1 << 30
+_RUST = "-rust"
+_OPEN_IT = "Open that port, and publish it under the same number if the engine is in a container."
+_SPELL_IT = (
+    'In --kv-events-config, spell it "endpoint": "tcp://*:PORT", since with an address vLLM '
+    "connects instead of binding. Then open that port."
+)
+_BIND_IPV6 = (
+    "vLLM binds a given port on IPv4 alone. Name the engine by an IPv4 address, or set its "
+    "VLLM_HOST_IP to its IPv6 address and both endpoints to tcp://*:0, and open the ports that "
+    "its /kv_event_sources then names."
+)
 
 
 class _Version(msgspec.Struct):
     version: str
+    rust_frontend_version: str | None = None
+
+
+class _Manifest(msgspec.Struct):
+    files: dict[str, Any] = {}
+    flags: dict[str, Any] = {}
+
+
+class _Fingerprint(msgspec.Struct):
+    render_fingerprint: str
+    manifest: msgspec.Raw = msgspec.Raw()
+
+
+class _Publisher(msgspec.Struct):
+    endpoint: str
+    replay_endpoint: str | None = None
+    topic: str = ""
 
 
 async def version(get: Get) -> str | None:
-    """Without the build, such as `+cpu`, which has no effect on layouts."""
+    """Without the build, such as `+cpu`, which has no effect on layouts.
+
+    The Rust frontend counts as another version, since it gives an image another hash.
+    """
     said = decode_page(await get_page(get, "/version") or b"", _Version)
-    return said.version.partition("+")[0] if said else None
+    if not said:
+        return None
+    return said.version.partition("+")[0] + (_RUST if said.rust_frontend_version else "")
+
+
+def rank_pin(version: str | None, position: int, number: int) -> str:
+    """The Python frontend counts its own ranks, and the Rust one the whole deployment's."""
+    return str(number if version and version.endswith(_RUST) else position)
+
+
+async def fingerprint(get: Get, known: Fingerprint | None) -> Fingerprint | None:
+    """`known` stands while it fails to say. The tag after the digest names only builds."""
+    if (page := await get_page(get, "/inference/v1/render_fingerprint")) is None:
+        return known
+    if not (said := decode_page(page, _Fingerprint)):
+        return None
+    manifest = decode_page(bytes(said.manifest), _Manifest) or _Manifest()
+    digest = ":".join(said.render_fingerprint.split(":")[:2])
+    return Fingerprint(digest, manifest.files | manifest.flags)
 
 
 async def event_sources(get: Get, host: str) -> dict[int, EventSource] | None:
@@ -40,15 +92,35 @@ async def event_sources(get: Get, host: str) -> dict[int, EventSource] | None:
             _reachable(source.endpoint, host),
             _reachable(source.replay_endpoint, host) if source.replay_endpoint else None,
             source.topic,
+            _cure(source.endpoint, host),
         )
-        for rank, source in (decode_page(page, dict[int, EventSource]) or {}).items()
+        for rank, source in (decode_page(page, dict[int, _Publisher]) or {}).items()
     }
 
 
 def _reachable(endpoint: str, host: str) -> str:
-    if bound := _ANY_HOST.fullmatch(endpoint):
-        return f"tcp://[{host}]:{bound[1]}" if ":" in host else f"tcp://{host}:{bound[1]}"
-    return endpoint
+    if not (bound := _ANY_HOST.fullmatch(endpoint)):
+        return endpoint
+    host = _as_ipv4(host) if bound[1] else host
+    return f"tcp://[{host}]:{bound[2]}" if ":" in host else f"tcp://{host}:{bound[2]}"
+
+
+def _as_ipv4(host: str) -> str:
+    """The same machine's IPv4 address, where that is known. ZeroMQ resolves names to IPv4."""
+    try:
+        address = ipaddress.IPv6Address(host)
+    except ValueError:
+        return host
+    return "127.0.0.1" if address.is_loopback else str(address.ipv4_mapped or host)
+
+
+def _cure(endpoint: str, host: str) -> str:
+    if ":" in _as_ipv4(host):
+        return _BIND_IPV6
+    if not _ANY_HOST.fullmatch(endpoint):
+        return _SPELL_IT
+    is_name = not _as_ipv4(host).replace(".", "").isdecimal()
+    return f"{_OPEN_IT} If {host} has no IPv4 address: {_BIND_IPV6}" if is_name else _OPEN_IT
 
 
 def parse_metrics(page: bytes) -> EngineMetrics:
@@ -101,7 +173,8 @@ def parse_cache_config(page: bytes) -> CacheConfig | None:
             _whole_number(labels.get("block_size")),
             _whole_number(labels.get("num_gpu_blocks")),
             prefix_caching=labels.get("enable_prefix_caching") != "False",
-            speculates=b"\nvllm:spec_decode_" in page,
+            # The Rust frontend has the other counters of speculation in any case.
+            speculates=b"\nvllm:spec_decode_num_accepted_tokens_per_pos" in page,
         )
     return None
 

@@ -63,10 +63,11 @@ class Checkup:
         self._has_render_servers = bool(renderers)
         await asyncio.gather(*(server.examine() for server in (*engines, *renderers)))
         self._check_settings(engines)
+        self._check_fingerprints(engines, renderers)
         groups: dict[Group, list[Engine]] = {}
         for engine in engines:
             if engine.is_up and engine.has_chat:
-                groups.setdefault(engine.identity.group, []).append(engine)
+                groups.setdefault(engine.identity.group.family, []).append(engine)
         renderers = [one for one in renderers if one.takes_requests]
         strays = [one for one in renderers if not any(map(one.identity.group.agrees_with, groups))]
         for stray in strays if groups else ():
@@ -88,6 +89,13 @@ class Checkup:
             problem = "is set without tenants, so `serve` will refuse to start"
             cure = f"Give each client a key, as `{TENANTS_EXAMPLE}`."
             self._report.warn("settings", "backend_api_key", problem, cure)
+
+    def _check_fingerprints(self, engines: list[Engine], renderers: list[Server]) -> None:
+        identities = [engine.identity for engine in engines]
+        for server in (*engines, *renderers):
+            if unlike := server.identity.differences(identities, server in renderers):
+                problem, _, cure = unlike.rpartition(". ")
+                self._report.warn("version", server.url, problem, cure)
 
     def _report_stray(self, renderer: Server, groups: list[Group]) -> None:
         own = renderer.identity.group
@@ -125,7 +133,7 @@ class Checkup:
         await asyncio.gather(check_transfers(ready, samples), check_budgets(members))
 
     def _report_unserved(self, engine: Engine) -> None:
-        version, model, _ = engine.identity.group
+        version, model, *_ = engine.identity.group
         self._report.warn(
             "version",
             engine.url,

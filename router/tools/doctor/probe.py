@@ -41,8 +41,9 @@ class Probe:
         self._report, self._patience = engine.visit.report, engine.visit.patience
         ranks = engine.ranks
         self._subject = f"{engine.url} rank {number}" if len(ranks) > 1 else engine.url
-        header = engine.identity.engine.RANK_HEADER
-        self._headers = {header: str(ranks.index(number))} if len(ranks) > 1 else {}
+        kind = engine.identity.engine
+        pin = kind.rank_pin(engine.identity.version, ranks.index(number), number)
+        self._headers = {kind.RANK_HEADER: pin} if len(ranks) > 1 else {}
         self._index = CacheIndex()
         self._cache = self._index.add_backend()
         if engine.config:
@@ -72,8 +73,7 @@ class Probe:
                 "events",
                 self._subject,
                 f"names {tap.source.endpoint} for KV events, but nothing answers there",
-                'In --kv-events-config, spell it "endpoint": "tcp://*:PORT", the only TCP form '
-                "that vLLM binds, and open that port.",
+                tap.source.cure,
             )
         elif self._engine.caches:
             remedy = levels.cure(self._engine.identity.engine, "cache")

@@ -31,6 +31,18 @@ def test_salt_adapter_and_cache_reads_are_kept():
     assert (layout.salt, layout.adapter, layout.reads_cache) == ("s", "lora", False)
 
 
+@pytest.mark.parametrize(
+    ("sampling", "reads"),
+    [
+        ({"max_tokens": 1}, True),
+        ({"prompt_logprobs": 0}, False),  # as the Rust frontend renders it
+        ({"prompt_logprobs": 0, "skip_reading_prefix_cache": False}, True),
+    ],
+)
+def test_prompt_logprobs_skip_the_cache_by_default(sampling, reads):
+    assert parse({"token_ids": [1], "sampling_params": sampling}).reads_cache is reads
+
+
 def test_several_prompts_are_an_estimate_by_the_longest():
     prompt = Prompt.whole(parse([{"token_ids": [1]}, {"token_ids": [2, 3]}]))
     assert (prompt.layout.tokens, prompt.total_tokens) == (pack_tokens((2, 3)), 3)

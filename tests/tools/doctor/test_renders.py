@@ -88,6 +88,14 @@ async def test_an_engine_that_cannot_render_is_compared_by_its_events(
     assert "warm 0 predicted and 144 cached" in verdict.text("probe")
 
 
+async def test_a_fingerprint_that_differs_is_named(start_backend, examine):
+    engine, renderer = await start_backend(), await start_backend()
+    engine.template, renderer.template = "a", "b"
+    verdict = await examine(engine, renderers=[renderer])
+    assert verdict.problems() == {"version": "warning"}
+    assert "in chat_template, so it does not render" in verdict.text("version", renderer)
+
+
 @pytest.mark.parametrize("difference", [{"version": "0.32.0"}, {"root": "/models/mock"}])
 async def test_a_renderer_of_another_version_or_path_fails(start_backend, examine, difference):
     engine, renderer = await start_backend(), await start_backend(**difference)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tests.vllm.harness.install import ENGINE, SCRIPTS, Release, install
+from tests.vllm.harness.install import ENGINE, NEWER, SCRIPTS, Release, install
 from tests.vllm.harness.models import Model
 from tests.vllm.harness.process import Server, fetch, free_port
 
@@ -42,8 +42,10 @@ class VllmServer(Server):
 class Renderer(VllmServer):
     """`vllm launch render`: the frontend alone, with no weights."""
 
-    def __init__(self, model: Model, log: Path, release: Release = ENGINE) -> None:
-        super().__init__(release, ["launch", "render"], model, log, (), {})
+    def __init__(
+        self, model: Model, log: Path, release: Release = ENGINE, flags: Sequence[str] = ()
+    ) -> None:
+        super().__init__(release, ["launch", "render"], model, log, flags, {})
 
 
 class Engine(VllmServer):
@@ -51,7 +53,8 @@ class Engine(VllmServer):
 
     With `plain`, it has none of those flags.
     Events go to free loopback ports, which change at a restart. `events` overrides keys of
-    `--kv-events-config`. With `tap`, the engine writes down what it receives.
+    `--kv-events-config`. With `tap`, the engine writes down what it receives. The NEWER release
+    runs everything but the model.
     """
 
     def __init__(
@@ -65,6 +68,7 @@ class Engine(VllmServer):
         scale_out: bool = True,
         tap: bool = False,
         plain: bool = False,
+        release: Release = ENGINE,
     ) -> None:
         sockets = {"endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
         events_config = {"enable_kv_cache_events": True, **sockets, **(events or {})}
@@ -83,12 +87,15 @@ class Engine(VllmServer):
             ]
         if scale_out and not plain:
             defaults.append("--enable-scale-out")
+        if release is NEWER:
+            defaults += ["--distributed-executor-backend", "model_free.ModelFree"]
+            defaults.append("--no-async-scheduling")
         self._tap = log.with_suffix(".posts")
         if tap:
             self._tap.touch()
             defaults += ["--middleware", "wiretap.Wiretap"]
             variables["WIRETAP_FILE"] = str(self._tap)
-        super().__init__(ENGINE, ["serve"], model, log, [*defaults, *flags], variables)
+        super().__init__(release, ["serve"], model, log, [*defaults, *flags], variables)
         self.block_size = block_size
 
     def posts_received(self) -> list[tuple[str, bytes]]:

@@ -66,6 +66,12 @@ test-vllm: $(VENV)/.dev
 test-vllm-full: test-vllm
 	$(BIN)/pytest -q tests/vllm/full
 
+# The same for SGLang.
+.PHONY: test-sglang
+
+test-sglang: $(VENV)/.dev
+	$(BIN)/pytest -q tests/sglang
+
 # Installs helm, an API server and Prometheus with micromamba, and Chromium with apt, unless they
 # are on PATH.
 .PHONY: test-deploy

@@ -22,10 +22,11 @@ class Release:
     requirements: tuple[str, ...]
     overrides: tuple[str, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)
+    engine: str = "vLLM"
 
     @property
     def home(self) -> Path:
-        return CACHE / f"vllm-{self.version}"
+        return CACHE / f"{self.engine.lower()}-{self.version}"
 
     def environment(self) -> dict[str, str]:
         """The variables under which this release's programs run."""
@@ -70,7 +71,7 @@ def install(release: Release) -> Path:
     with cache_lock(release.home.name):
         if (programs / "python").exists() and stamp.exists() and stamp.read_text() == recipe:
             return programs
-        print(f"Installing vLLM {release.version} into {release.home}", file=sys.stderr)
+        print(f"Installing {release.engine} {release.version} into {release.home}", file=sys.stderr)
         _uv("venv", "--allow-existing", "--no-project", "--python", sys.executable, release.home)
         overrides = release.home / "overrides.txt"
         overrides.write_text("\n".join(release.overrides or release.requirements))

@@ -7,7 +7,7 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.vllm.harness.install import CACHE, ENGINE, SCRIPTS, cache_lock, run_script
+from tests.vllm.harness.install import CACHE, ENGINE, SCRIPTS, Release, cache_lock, run_script
 
 _BUILDER = "build_stand_ins.py"
 
@@ -50,13 +50,13 @@ def text_adapter() -> Path:
     return stand_ins() / "tiny-adapter"
 
 
-def stand_ins() -> Path:
+def stand_ins(release: Release = ENGINE) -> Path:
     """The folder of stand-ins, built anew whenever the script that makes them has changed."""
     digest = hashlib.sha256((SCRIPTS / _BUILDER).read_bytes()).hexdigest()[:12]
     folder = CACHE / f"stand-ins-{digest}"
     with cache_lock("stand-ins"):
         if not folder.exists():
             unfinished = folder.with_suffix(".part")
-            run_script(ENGINE, _BUILDER, unfinished)
+            run_script(release, _BUILDER, unfinished)
             unfinished.rename(folder)
     return folder

@@ -23,13 +23,16 @@ T = TypeVar("T")
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # Below the kernel's ephemeral range, so that no other socket is handed one of these while a
 # server is starting or being restarted.
-_unused_ports = iter(random.SystemRandom().sample(range(20_000, 32_000), 12_000))
+_unused_ports = iter(random.SystemRandom().sample(range(20_000, 32_000, 2), 6_000))
 
 
-def free_port() -> int:
+def free_port(count: int = 1) -> int:
+    """The first of `count` free ports in a row, which is one or two."""
     for port in _unused_ports:
-        with socket.socket() as probe, suppress(OSError):
-            probe.bind(("127.0.0.1", port))
+        with suppress(OSError):
+            for one in range(port, port + count):
+                with socket.socket() as probe:
+                    probe.bind(("127.0.0.1", one))
             return port
     raise RuntimeError("no free loopback port is left")
 

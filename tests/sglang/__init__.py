@@ -1,0 +1,1 @@
+"""Tests against real SGLang on the CPU: `make test-sglang`."""

@@ -1,0 +1,100 @@
+"""Installs and starts real SGLang and its own router. Shared by the tests and the benchmarks."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tests.vllm.harness.install import Release, install
+from tests.vllm.harness.models import TEXT, stand_ins
+from tests.vllm.harness.process import Server, fetch, free_port
+
+# Several GB that only a GPU or another model needs. A marker that is never true leaves one out.
+_UNUSED = (
+    *("cuda-python", "flashinfer_python", "humming-kernels", "nvidia-cutlass-dsl", "nvidia-mathdx"),
+    *("nvshmem4py-cu13", "quack-kernels", "sgl-deep-ep", "sgl-deep-gemm", "sgl-fa3", "tilelang"),
+    *("sgl-flash-mla", "sglang-kernel", "torch_memory_saver", "modelscope", "py-spy", "torchcodec"),
+    *("sgl-deepseek-recipe", "tml-renderers"),
+)
+SGLANG = Release(
+    "1.0.1",
+    ("sglang==1.0.1", "sglang-router==0.3.2", "nixl"),
+    # The torch of the vLLM engines, so that the two environments share its files.
+    ("torch==2.13.0", "torchvision==0.28.0", *(f"{name}; sys_platform == ''" for name in _UNUSED)),
+    {
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    },
+    engine="SGLang",
+)
+_ON_A_CPU = (
+    *("--device", "cpu", "--dtype", "float32", "--grammar-backend", "none"),
+    *("--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
+    "--disable-overlap-schedule",
+    "--sleep-on-idle",  # else an idle scheduler spins
+)
+
+
+class Engine(Server):
+    """SGLang with a stand-in model. Later `flags` beat the defaults.
+
+    A `plain` one has none of the flags that are meant for a router.
+    """
+
+    ready_path = "/ready"
+
+    def __init__(
+        self,
+        log: Path,
+        *flags: str,
+        model: str = TEXT.name,
+        plain: bool = False,
+        ranks: int = 1,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        port = free_port()
+        command: list[str | Path] = [install(SGLANG) / "python"]
+        command += [Path(__file__).with_name("run_sglang.py"), *_ON_A_CPU]
+        command += ["--model-path", stand_ins(SGLANG) / model, "--served-model-name", model]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--dp-size", str(ranks)]
+        command += ["--context-length", "4096", "--max-total-tokens", "16384"]
+        command += ["--max-running-requests", "32"]
+        if not plain:
+            events = {
+                "publisher": "zmq",
+                "bind": True,
+                "endpoint": f"tcp://127.0.0.1:{free_port(ranks)}",
+                "replay_endpoint": f"tcp://127.0.0.1:{free_port(ranks)}",
+            }
+            command += ["--enable-cache-report", "--kv-events-config", json.dumps(events)]
+        super().__init__(
+            [*command, *flags], SGLANG.environment() | {**(variables or {})}, port, log
+        )
+
+    def command(self, path: str, body: object = None) -> None:
+        """POST to one of the engine's admin routes, such as `/pause_generation`."""
+        reply = fetch(self.url + path, body or {})
+        if reply.status != 200:
+            raise RuntimeError(f"{self.url}{path}: HTTP {reply.status} {reply.body!r}")
+
+    def flush_cache(self) -> None:
+        self.command("/flush_cache?timeout=30")  # it waits until the engine is idle
+
+
+class SglangRouter(Server):
+    """The peer."""
+
+    ready_path = "/readiness"
+
+    def __init__(self, engines: Sequence[Server], log: Path, *flags: str) -> None:
+        port = free_port()
+        command: list[str | Path] = [
+            install(SGLANG) / "python",
+            "-m",
+            "sglang_router.launch_router",
+        ]
+        command += ["--host", "127.0.0.1", "--port", str(port)]
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+        command += ["--worker-urls", *(engine.url for engine in engines), *flags]
+        super().__init__(command, SGLANG.environment(), port, log)

@@ -1,0 +1,40 @@
+"""SGLang's server, from a wheel that has kernels only for GPUs. Runs in SGLang's environment.
+
+On a CPU it computes with PyTorch alone, but still imports the names of its compiled kernels.
+"""
+
+import gc
+import importlib.machinery
+import multiprocessing
+import runpy
+import sys
+import types
+from collections.abc import Callable
+
+
+class Kernels(types.ModuleType):
+    """Has every name, and fails when one is called."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+        def kernel(*arguments: object, **options: object) -> None:
+            raise NotImplementedError(f"sgl_kernel.{name} is not installed")
+
+        return kernel
+
+
+if __name__ == "__main__":
+    gc.disable()  # importing makes millions of objects and next to no garbage
+    kernels = sys.modules["sgl_kernel"] = Kernels("sgl_kernel")
+    kernels.__spec__ = importlib.machinery.ModuleSpec("sgl_kernel", None)
+    # A process that is spawned would import everything again, and without the module above.
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = lambda *arguments, **options: None
+
+    import sglang.srt.entrypoints.http_server  # noqa: F401 (the bulk of the imports)
+
+    gc.freeze()
+    gc.enable()
+    runpy.run_module("sglang.launch_server", run_name="__main__")

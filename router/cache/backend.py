@@ -10,6 +10,7 @@ from router.cache.blocks import BlockTable
 from router.cache.events import AllBlocksCleared, BlockRemoved, BlockStored, EngineHash, Event
 from router.cache.groups import FULL_KINDS, HashCounts, SideGroup, Tier, agreed_hit
 from router.cache.orphans import Orphan, Orphans
+from router.cache.radix import RadixTable
 from router.cache.tree import (
     ABSENT,
     Claim,
@@ -44,6 +45,7 @@ class BackendCache:
         self.enabled = True
         self.has_events = False
         self.speculates = False
+        self.is_radix = False  # the engine's own cache is such a tree; it counts from a `reset`
         self.capacity_blocks = DEFAULT_CAPACITY_BLOCKS
         self.skipped: Counter[str] = Counter()
         self.adoptions = 0
@@ -58,7 +60,8 @@ class BackendCache:
         self.geometry = geometry
         self.cpu, self.storage = Tier(HashCounts(self._clock)), Tier(HashCounts(self._clock))
         self.offloaded = ChainMap(self.cpu.hashes, self.storage.hashes)
-        self.table = BlockTable(self._tree_for(geometry), self.offloaded, self._clock)
+        table = RadixTable if self.is_radix else BlockTable
+        self.table = table(self._tree_for(geometry), self.offloaded, self._clock)
         self.orphans = Orphans(geometry)
         # Requests whose blocks the events have yet to show, each with those that may overtake it.
         self.in_flight: OrderedDict[Claim, list[Claim]] = OrderedDict()
@@ -254,6 +257,8 @@ class BackendCache:
             self.table.store(event.parent_block_hash, hashes, key, ABSENT)
         tier = self._tier(event.medium)
         tier.loads_last_block |= not event.block_size
+        if self.is_radix:
+            tier.chunk_blocks = 1
         for block_hash in hashes:
             if place := self.table.locate(block_hash):
                 tier.chunk_blocks = math.gcd(tier.chunk_blocks, place[0].run.depth + place[1] + 1)
@@ -263,10 +268,12 @@ class BackendCache:
     def _evict(self, hashes: list[EngineHash]) -> None:
         """Empties the list."""
         self._evicted_since_loss += len(hashes)
-        hashes.reverse()
-        while hashes:
-            if not self.table.remove_last(hashes) and not self.orphans.note_removal(hashes.pop()):
-                self.table.remove_adopted()
+        table = self.table
+        for chain in table.chains(hashes):
+            while chain:
+                if not table.remove_last(chain) and not self.orphans.note_removal(chain.pop()):
+                    table.remove_adopted()
+        hashes.clear()
 
     def _remove_elsewhere(self, event: BlockRemoved) -> None:
         if side := self.side_groups.get(event.group_idx):

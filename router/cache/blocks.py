@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from itertools import repeat
 from typing import Any
 
@@ -33,6 +33,8 @@ Place = tuple[Holding, int]
 
 
 class BlockTable:
+    _UNNAMED: int | None = None  # in place of the hash of an inferred block
+
     def __init__(
         self, tree: PrefixTree, offloaded: Collection[EngineHash | None], clock: Clock
     ) -> None:
@@ -105,6 +107,9 @@ class BlockTable:
         except ValueError:
             return None  # a faulty engine gave one hash to two blocks
 
+    def _locate_parent(self, parent: EngineHash) -> Place | None:
+        return self.locate(parent)
+
     def hashes_along(self, path: Path) -> list[EngineHash | None]:
         hashes: list[EngineHash | None] = []
         for run, _, end in path:
@@ -156,7 +161,7 @@ class BlockTable:
         """Empty if the parent is unknown. ABSENT records the hashes' places without credit."""
         if parent is None:
             path = self.tree.walk(key, len(hashes), grow=True)
-        elif place := self.locate(parent):
+        elif place := self._locate_parent(parent):
             path = self.tree.walk(key, len(hashes), place[0].run, place[1] + 1, grow=True)
         else:
             return []
@@ -167,9 +172,8 @@ class BlockTable:
             if known:
                 self._store_again(holding, begin, hashes[done : done + known], state)
             new = hashes[done + known : done + end - begin]
-            holding.hashes += tuple(new)
+            self._extend(holding, new)
             holding.states += bytes((state,)) * len(new)
-            self._by_hash.update(zip(new, repeat(holding.number)))
             self.places += len(new)
             if state:
                 self.blocks += len(new)
@@ -177,6 +181,11 @@ class BlockTable:
                 self.trim_later(holding)
             done += end - begin
         return path
+
+    def _extend(self, holding: Holding, hashes: Hashes) -> None:
+        holding.hashes += tuple(hashes)
+        if hashes and hashes[-1] is not None:
+            self._by_hash.update(zip(hashes, repeat(holding.number)))
 
     def _store_again(self, holding: Holding, begin: int, hashes: Hashes, state: int) -> None:
         states = holding.states
@@ -208,6 +217,10 @@ class BlockTable:
         self._unname(hashes[position : position + 1])
         holding.hashes = (*hashes[:position], block_hash, *hashes[position + 1 :])
         self._by_hash[block_hash] = holding.number
+
+    def chains(self, evicted: list[EngineHash]) -> Iterator[list[EngineHash]]:
+        """An engine's removals as lists for `remove_last`. It evicts a chain from the tail."""
+        yield evicted[::-1]
 
     def remove_last(self, hashes: list[EngineHash]) -> bool:
         """Takes the last hash off the list and removes one copy. False if the hash is unknown.
@@ -262,7 +275,7 @@ class BlockTable:
         states = holding.states
         if not 0 < position <= len(states) or any(states[position : position + 1]):
             return False
-        if states[position - 1] != INFERRED or holding.hashes[position - 1] is not None:
+        if states[position - 1] != INFERRED or holding.hashes[position - 1] != self._UNNAMED:
             return False
         for branch in holding.run.branches.get(position, {}).values():
             if self in branch.holdings and branch.holdings[self].states[0]:
@@ -292,7 +305,7 @@ class BlockTable:
         for run, _, end in reversed(path):
             holding = self._holding(run)
             missing = max(0, end - len(holding.states))
-            holding.hashes += (None,) * missing
+            self._extend(holding, (self._UNNAMED,) * missing)
             holding.states += bytes(missing)
             self.places += missing
             self.blocks += holding.states.count(ABSENT, 0, end)

@@ -17,6 +17,7 @@ says the same: block i then holds tokens [iB + L, (i + 1)B + L), and the first L
 
 import math
 import re
+import secrets
 import struct
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ import xxhash
 from router.cache.events import BlockStored, EngineHash
 from router.protocol.prompt import TOKEN_BYTES, Layout, Prompt, pack_tokens
 
+# In a block of one token a digest has 32 bits: too few to let a client search for a collision.
+_SEED = secrets.randbits(64)
 _ADAPTER_DIGEST = re.compile(r"[0-9a-f]{64}:")
 
 Extras = dict[int, list[object]]  # by block
@@ -121,7 +124,7 @@ def _spell(tokens: bytes, geometry: Geometry, extras: Extras, starts_prompt: boo
     for block, values in extras.items():
         span = slice(block * width, (block + 1) * width)
         if span.stop <= len(key):
-            digest = xxhash.xxh3_128_digest(key[span] + ascii(values).encode())
+            digest = xxhash.xxh3_128_digest(key[span] + ascii(values).encode(), _SEED)
             key[span] = digest.ljust(width, b"\xff")[:width]
     return bytes(key)
 
@@ -218,6 +221,8 @@ class TreeMatch:
 class PrefixTree:
     def __init__(self, geometry: Geometry) -> None:
         self.width = geometry.block_tokens * TOKEN_BYTES
+        # A run's own objects would be much of the memory of so few tokens.
+        self._run_blocks = MAX_RUN_BLOCKS * (16 if geometry.block_tokens == 1 else 1)
         self.root = Run(None, 0, bytearray())
 
     def match(self, key: bytes, blocks: int) -> TreeMatch:
@@ -259,7 +264,7 @@ class PrefixTree:
                 if siblings := run.branches.get(end):
                     child = siblings.get(key[offset : offset + width])
                 if child is None and grow and end * width == len(run.content) and run.parent:
-                    added = key[offset : min(stop, offset + (MAX_RUN_BLOCKS - end) * width)]
+                    added = key[offset : min(stop, offset + (self._run_blocks - end) * width)]
                     run.content += added
                     offset += len(added)
                     end += len(added) // width
@@ -278,7 +283,7 @@ class PrefixTree:
         size = begin * self.width
         if size != len(run.content) or begin in run.branches:
             return False
-        if size + len(key) > MAX_RUN_BLOCKS * self.width:
+        if size + len(key) > self._run_blocks * self.width:
             return False
         run.content += key
         return True

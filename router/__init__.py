@@ -1,1 +1,1 @@
-"""warmroute, a cache-aware request router for vLLM. These modules are not a public API."""
+"""warmroute, a cache-aware request router for vLLM and SGLang. Its modules are no public API."""

@@ -67,8 +67,9 @@ class State:
         return {
             "url": backend.url,
             "rank": rank.number,
-            "role": backend.settings.role,
+            "role": backend.role,
             "healthy": rank.is_up,
+            "engine_name": backend.engine.NAME,
             "version": backend.identity.version,
             "models": backend.model_names,
             "events": rank.stream.state,

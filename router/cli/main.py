@@ -26,7 +26,7 @@ class LazyCommands(click.Group):
 @click.group(cls=LazyCommands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="warmroute")
 def warmroute() -> None:
-    """A cache-aware request router for vLLM."""
+    """A cache-aware request router for vLLM and SGLang."""
 
 
 def main() -> None:

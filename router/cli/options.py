@@ -9,7 +9,10 @@ from router.policy.dispatcher import POLICIES
 
 _OPTIONS = (
     click.option(
-        "--backend", multiple=True, metavar="URL", help="A vLLM server. Repeat it for each."
+        "--backend",
+        multiple=True,
+        metavar="URL",
+        help="A vLLM or SGLang server. Repeat it for each.",
     ),
     click.option(
         "--render", multiple=True, metavar="URL", help="A render server. Default: the backends."

@@ -55,12 +55,21 @@ class EngineMetrics:
     adapters: frozenset[str] = frozenset()  # those that have requests
 
 
+class Bootstrap(NamedTuple):
+    """Of an engine that cannot serve alone. A prefiller and a decoder get a request at once."""
+
+    role: str  # "prefill" or "decode"
+    # For both requests, and new each time. Gets the prefiller's host, rank and count of ranks.
+    fields: Callable[[str, int, int], dict[str, Any]]
+
+
 @dataclass(frozen=True, slots=True)
 class CacheConfig:
     block_tokens: int | None
     blocks: int | None  # of all ranks together
     prefix_caching: bool
     speculates: bool
+    bootstrap: Bootstrap | None = None
 
 
 class LayoutRoute(NamedTuple):
@@ -98,6 +107,13 @@ class Engine(Protocol):
 
     NAME: str
     RANK_HEADER: str  # which selects a data-parallel rank
+    READY_PATH: str
+    METRICS_PATH: str  # the page for `parse_metrics`
+    CONFIG_PATH: str  # the page for `parse_cache_config`
+    REFUSES_UNKNOWN_MODELS: bool  # else its own model answers under any name
+    HAS_RADIX_CACHE: bool  # see cache/radix.py
+    KEEPS_MEDIA: bool  # so that it can be sent a `uuid` alone
+    SALTS_EVERY_ROUTE: bool  # else it takes `cache_salt` only on the generation APIs
     ADVICE: Mapping[str, str]  # a warning with its cure, by topic
     FLAGS: Mapping[str, str]  # the one that gives the best level of "layouts", "cache" and "checks"
 
@@ -138,6 +154,18 @@ async def get_page(get: Get, path: str) -> bytes | None:
 def is_server_error(status: int) -> bool:
     """A server that lacks a route may say so with 501, and be well."""
     return status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
+
+
+def remembering(get: Get) -> Get:
+    """For one look at a server, in which several functions may want the same page."""
+    replies: dict[str, tuple[int, bytes]] = {}
+
+    async def get_once(path: str) -> tuple[int, bytes]:
+        if path not in replies:
+            replies[path] = await get(path)
+        return replies[path]
+
+    return get_once
 
 
 def decode_page(page: bytes, shape: type[Page]) -> Page | None:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from router.engines import vllm
-from router.engines.base import Engine, Fingerprint, Get, decode_page, is_server_error
+from router.engines import sglang, vllm
+from router.engines.base import Engine, Fingerprint, Get, decode_page, is_server_error, remembering
 
-RANK_HEADERS = (vllm.RANK_HEADER,)
+RANK_HEADERS = {vllm.RANK_HEADER, sglang.RANK_HEADER}
 
 
 class ModelCard(msgspec.Struct, frozen=True):
@@ -20,6 +20,7 @@ class ModelCard(msgspec.Struct, frozen=True):
     root: str | None = None  # the `--model` string, or an adapter's path
     parent: str | None = None  # set for an adapter
     max_model_len: int | None = None
+    owned_by: str | None = None
 
 
 class _ModelList(msgspec.Struct):
@@ -90,13 +91,22 @@ class Identity:
 
 async def identify(get: Get, known: Identity | None = None) -> Identity:
     """What is `known` stands while the server fails to say. Raises OSError."""
-    known = known or Identity()
-    version = await vllm.version(get) or known.version
-    found = await list_models(get, Identity(version))
-    if found.needs_key:
-        return found
-    fingerprint = await found.engine.fingerprint(get, known.fingerprint)
-    return dataclasses.replace(found, fingerprint=fingerprint)
+    known, get = known or Identity(), remembering(get)
+    found = await list_models(get, Identity())
+    engine = found.engine
+    version = await engine.version(get)
+    if found.needs_key and not version and await _is_locked_like_sglang(get):
+        engine = sglang
+    if engine is not known.engine:
+        known = Identity()
+    fingerprint = None if found.needs_key else await engine.fingerprint(get, known.fingerprint)
+    version = version or known.version
+    return dataclasses.replace(found, engine=engine, version=version, fingerprint=fingerprint)
+
+
+async def _is_locked_like_sglang(get: Get) -> bool:
+    """vLLM's key guards only its APIs, and SGLang's every path but its probes."""
+    return (await get("/version"))[0] == 401 and (await get(sglang.READY_PATH))[0] == 200
 
 
 async def list_models(get: Get, known: Identity) -> Identity:
@@ -105,7 +115,16 @@ async def list_models(get: Get, known: Identity) -> Identity:
     if is_server_error(status):
         raise ConnectionError
     cards = {card.id: card for card in parse_models(reply)} if status == 200 else {}
-    return dataclasses.replace(known, cards=cards, needs_key=status in (401, 403), listing=reply)
+    engine: Engine = vllm if cards else known.engine
+    if any(card.owned_by == "sglang" for card in cards.values()):
+        engine = sglang
+        # It lists an adapter by its name, but only BASE:ADAPTER selects it.
+        selecting = {f"{card.parent}:{card.id}": card for card in cards.values() if card.parent}
+        cards |= {name: msgspec.structs.replace(one, id=name) for name, one in selecting.items()}
+    needs_key = status in (401, 403)
+    return dataclasses.replace(
+        known, cards=cards, needs_key=needs_key, listing=reply, engine=engine
+    )
 
 
 def parse_models(reply: bytes) -> list[ModelCard]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from router.cache.backend import BackendCache
 from router.cache.index import CacheIndex
 from router.cache.turnover import Turnover
-from router.engines.base import RankMetrics
+from router.engines.base import Bootstrap, RankMetrics
 from router.engines.identity import Group, Identity, ModelCard, parse_models
 from router.fleet.adapters import AdapterSlots
 from router.fleet.health import Breaker, Health
@@ -99,6 +99,7 @@ class Backend:
         self.identity = Identity()
         self.engine = self.identity.engine
         self.group = self.identity.group
+        self.bootstrap: Bootstrap | None = None
         self.served_name: str | None = None  # from its metrics, in case it lists no models
         self.warnings = Warnings(self.url)
         self.healthy = False  # by its probes
@@ -116,6 +117,11 @@ class Backend:
         self._index = index
         self._on_change = on_change
         self.keep_ranks([] if settings.role == "render" else [0])
+
+    @property
+    def role(self) -> str:
+        """An engine that can have only one needs no setting."""
+        return self.bootstrap.role if self.bootstrap else self.settings.role
 
     @property
     def model_names(self) -> list[str]:
@@ -159,6 +165,10 @@ class Backend:
         lengths = (card.max_model_len for card in cards if not card.parent)
         self.max_model_len = next(lengths, None) or math.inf
         self.adapters = frozenset(card.id for card in cards if card.parent)
+
+    def set_bootstrap(self, bootstrap: Bootstrap | None) -> None:
+        role, self.bootstrap = self.role, bootstrap
+        self.update(role != self.role)
 
     def keep_ranks(self, numbers: list[int]) -> None:
         if numbers == list(self.ranks):

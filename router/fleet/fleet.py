@@ -43,6 +43,7 @@ class Route:
     roles: set[str] = field(default_factory=set)
     context_lengths: set[float] = field(default_factory=set)
     is_adapter: bool = False
+    has_pairs: bool = False  # engines that cannot serve alone
 
 
 class _Routes(dict[str | None, Route]):
@@ -81,7 +82,7 @@ class Fleet:
 
     def _forget(self) -> None:
         self.routes.clear()
-        for name in ("ranks", "keyed", "by_model", "_model_settings", "edits"):
+        for name in ("ranks", "keyed", "by_model", "_base_models", "_model_settings", "edits"):
             vars(self).pop(name, None)
 
     @cached_property
@@ -118,7 +119,7 @@ class Fleet:
     @cached_property
     def edits(self) -> Edits | None:
         """None if bodies pass as they are."""
-        roles = {backend.settings.role for backend in self.backends.values()}
+        roles = {backend.role for backend in self.backends.values()}
         models = self._model_settings.items()
         edits = Edits(
             self._settings.frontend_decoding,
@@ -144,6 +145,14 @@ class Fleet:
         """A LoRA resolver loads an adapter on first use, and only then does the engine list it."""
         return all(model in one.adapters for one in self.by_model.get(model, ()))
 
+    def may_try_unlisted(self, backend: Backend) -> bool:
+        """One that takes any name would answer for another model's misspelt one."""
+        return backend.engine.REFUSES_UNKNOWN_MODELS or len(self._base_models) == 1
+
+    @cached_property
+    def _base_models(self) -> set[str]:
+        return {name for one in self.backends.values() for name in one.model_names[:1]}
+
     def note_unlisted(self, model: str, server: Backend, refusing: Iterable[Backend]) -> None:
         """One engine has served it, so its like are taken to, until they refuse."""
         self._unlisted[model] = server.group, {one.url for one in refusing}
@@ -161,8 +170,9 @@ class Fleet:
         for backend in serving:
             if not (ranks := [rank for rank in backend.ranks.values() if rank.available]):
                 continue
-            route.roles.add(backend.settings.role)
-            if backend.settings.role == "encode":
+            route.roles.add(backend.role)
+            route.has_pairs |= bool(backend.bootstrap)
+            if backend.role == "encode":
                 route.encoders += ranks
                 continue
             route.context_lengths.add(backend.max_model_len)

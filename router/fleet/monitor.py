@@ -13,7 +13,14 @@ import zmq.asyncio
 from yarl import URL
 
 from router.cache.backend import MAX_BLOCK_TOKENS, BackendCache
-from router.engines.base import CacheConfig, EngineMetrics, EventSource, get_page, is_server_error
+from router.engines.base import (
+    CacheConfig,
+    EngineMetrics,
+    EventSource,
+    get_page,
+    is_server_error,
+    remembering,
+)
 from router.engines.identity import identify, list_models
 from router.fleet.backend import Backend, Rank
 from router.fleet.encoder_events import follow_encoder_events
@@ -101,6 +108,10 @@ class Monitor:
         url, headers = self._backend.url, headers or self._headers
         return await self._upstream.fetch(url, path, headers, timeout_s=PROBE_TIMEOUT_S)
 
+    async def _get_status(self, path: str) -> tuple[int, bytes]:
+        """SGLang tells its load and settings only to those who have a key."""
+        return await self._get(path, self._keyed_headers())
+
     def _keyed_headers(self) -> dict[str, str]:
         accepted = self._backend.authorization
         return {"Authorization": accepted, **self._headers} if accepted else {**self._headers}
@@ -118,6 +129,8 @@ class Monitor:
             return isinstance(error, ShortageError)
         if status == 200:
             return whole_status(COMPLETIONS, reply) == 200
+        if status == 400 and backend.bootstrap:
+            return True  # a decoder cannot serve it alone, and it is the scheduler that says so
         return False if is_server_error(status) else None
 
     async def _probe_often(self) -> None:
@@ -137,11 +150,13 @@ class Monitor:
         """Returns what is wrong. Raises ShortageError."""
         backend, is_returning = self._backend, not self._backend.usable
         try:
-            status, _ = await self._get("/health")
+            status, _ = await self._get(path := backend.engine.READY_PATH)
+            if status == 404 and path != "/health":  # an older engine, or another by now
+                status, _ = await self._get(path := "/health")
             itself = "is this router itself: give the engine or the router another --port."
             backend.warnings.warn("loop", itself, status == HTTPStatus.LOOP_DETECTED)
             if status not in (200, HTTPStatus.NOT_IMPLEMENTED):
-                return f"/health answers {status}"
+                return f"{path} answers {status}"
             if is_returning or time.monotonic() >= self._identify_at:
                 await self._identify()
         except ShortageError:
@@ -183,20 +198,25 @@ class Monitor:
             if backend.settings.role == "render":
                 backend.set_identity(identity)
                 return self._compare_fingerprints()
-            sources = await identity.engine.event_sources(self._get, URL(backend.url).host or "")
+            engine, get = identity.engine, remembering(self._get_status)
+            sources = await engine.event_sources(get, URL(backend.url).host or "")
             self._sources = self._sources if sources is None else sources
-            asked_at, page = time.monotonic(), await get_page(self._get, "/metrics")
+            asked_at, page = time.monotonic(), await get_page(get, engine.METRICS_PATH)
+            config_page = await get_page(get, engine.CONFIG_PATH)
             if not backend.ranks:  # it has left meanwhile
                 return None
-            metrics = identity.engine.parse_metrics(page or b"")
+            metrics = engine.parse_metrics(page or b"")
+            config = engine.parse_cache_config(config_page or b"")
             was_absent = backend.is_refusing and not metrics.started_at
             if identity.group != backend.identity.group or was_absent:
                 self._forget_history()
+            if config_page is not None:
+                backend.set_bootstrap(config.bootstrap if config else None)
             backend.set_identity(identity)
             backend.keep_ranks(sorted(self._sources or metrics.ranks or backend.ranks))
             if page is not None:
                 self._take(metrics, asked_at)
-            if config := identity.engine.parse_cache_config(page or b""):
+            if config:
                 for rank in backend.ranks.values():
                     for cache in (rank.cache, rank.content_cache):
                         configure_cache(cache, config, max(len(backend.ranks), len(metrics.ranks)))
@@ -270,8 +290,9 @@ class Monitor:
             "To route by model, name tenants and set backend_api_key.",
             backend.identity.needs_key,
         )
-        generates = backend.settings.role != "encode"
-        backend.advise("caching", generates and not caches)
+        generates = backend.role != "encode"
+        is_bare_decoder = backend.bootstrap and backend.role == "decode"  # as SGLang's default is
+        backend.advise("caching", generates and not caches and not is_bare_decoder)
         level = ("events" if self._own_sources() else "history") if generates and caches else None
         if level != backend.levels["cache"]:
             backend.set_level("cache", level, lacks_flag=not self._sources)
@@ -300,7 +321,7 @@ class Monitor:
             if backend.healthy and (now >= due_at or any(map(_is_busy, backend.ranks.values()))):
                 due_at = now + self._intervals.probe_s
                 with contextlib.suppress(OSError):
-                    status, page = await self._get("/metrics")
+                    status, page = await self._get_status(backend.engine.METRICS_PATH)
                     self._take(backend.engine.parse_metrics(page if status == 200 else b""), now)
 
     def _take(self, metrics: EngineMetrics, asked_at: float) -> None:

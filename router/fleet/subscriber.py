@@ -88,6 +88,7 @@ class Subscriber:
 
     async def _follow(self, live: zmq.asyncio.Socket, monitor: zmq.asyncio.Socket) -> None:
         can_replay = bool(self.source.replay_endpoint)
+        self._cache.is_radix = self._engine.HAS_RADIX_CACHE
         self._cache.reset()
         self._cache.has_events = True
         if not can_replay:

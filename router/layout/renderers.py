@@ -171,7 +171,8 @@ class Renderers:
         return slot if slot[2].load < urgency.value * slot[2].slots else "busy"
 
     def _serving(self, replicas: Replicas) -> list[Backend]:
-        servers, group = list(self._fleet.render_servers.values()), replicas.group
+        group, engine = replicas.group, replicas.backends[0].engine
+        servers = [one for one in self._fleet.render_servers.values() if one.engine is engine]
         servers = [one for one in servers if one.listing or one.identity.needs_key] or servers
         # The operator keeps render off the engines, and a dead render server does not change that.
         if matching := [one for one in servers if one.group.agrees_with(group)]:

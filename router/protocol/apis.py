@@ -20,12 +20,19 @@ APIS = {api.path: api for api in (CHAT, COMPLETIONS, MESSAGES, RESPONSES)}
 
 BATCH_CHAT, COHERE_CHAT, COHERE_EMBED = f"{CHAT.path}/batch", "/cohere/v2/chat", "/v2/embed"
 POOLING, SYSTEM_ONE, REALTIME = "/pooling", "/v1/systemone", "/v1/realtime"
-TOKENIZING = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")  # these run no model
+# These run no model.
+TOKENIZING = (
+    "/tokenize",
+    "/detokenize",
+    "/v1/tokenize",
+    "/v1/detokenize",
+    "/v1/messages/count_tokens",
+)
 GENERATING = frozenset({*APIS, BATCH_CHAT, COHERE_CHAT})
 JSON_PASS_THROUGH = (
     *(BATCH_CHAT, COHERE_CHAT, "/v1/embeddings", COHERE_EMBED, POOLING, "/classify"),
     *("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/generative_scoring"),
-    *(SYSTEM_ONE, "/v1/decisions", *TOKENIZING),
+    *("/v1/classify", SYSTEM_ONE, "/v1/decisions", *TOKENIZING),
 )
 FORM_PASS_THROUGH = ("/v1/audio/transcriptions", "/v1/audio/translations")
 # The id has nothing that could make the path mean another route.

@@ -60,3 +60,14 @@ class ApiError(Exception):
         elif not path.startswith(MESSAGES.path):
             return b"data: %s\n\n" % data
         return b"event: error\ndata: %s\n\n" % data
+
+
+class RelayedError(ApiError):
+    """An engine's own answer, if there is one."""
+
+    def __init__(self, status: int, reason: str, message: str, reply: bytes) -> None:
+        super().__init__(status, reason, message)
+        self._reply = reply
+
+    def body(self, path: str) -> bytes:
+        return self._reply or super().body(path)

@@ -21,8 +21,8 @@ _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _NO_CONTENT = re.compile(
     rb"\s*\Z|:|data: ?\[DONE\]"
     rb"|event: ?(?:message_st|content_block_st|ping|response\.(?:created|queued|in_progress))"
-    rb'|data:.*?"(?:choices": ?\[\]|delta": ?\{"role": ?"assistant", ?"content": ?""\}'
-    rb'(?!.*"finish_reason": ?"))'
+    rb'|data:.*?"(?:choices": ?\[\]|delta": ?\{(?:"reasoning_content":null,)?'
+    rb'"role": ?"assistant", ?"content": ?""\}(?!.*"finish_reason": ?"))'
 ).match
 _ERROR = re.compile(rb'^(?:data: ?\{"error"|event: ?(?:error|response\.failed))', re.MULTILINE)
 _CODE = re.compile(rb'"code": ?([45]\d\d)\b')

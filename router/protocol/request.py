@@ -38,6 +38,9 @@ from router.protocol.prompt import (
 
 # The first two name hosts for the engine to dial. The third makes it announce blocks twice.
 ENGINE_FIELDS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
+# SGLang's: a host to dial, another request's cache to collect, and ranks.
+ENGINE_FIELDS |= {"bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank"}
+ENGINE_FIELDS |= {"disagg_prefill_dp_rank"}
 
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _LOGPROBS = ("logprobs", "top_logprobs")

@@ -108,6 +108,8 @@ class Core:
         ranks = route.ranks
         if refusing := job.sender.refused_by:
             ranks = [rank for rank in ranks if rank.backend not in refusing]
+        if job.sender.needs_salt and ranks:
+            ranks = _isolating(ranks, job.request.path)
         if job.owner:
             ranks = [rank for rank in ranks if rank.backend is job.owner]
         if route.settings.prefix_lm and ranks and job.api and job.request.outline().media_at:
@@ -128,7 +130,7 @@ class Core:
         return not job.owner and any(
             max(refusing.max_model_len, tokens) < one.max_model_len < math.inf
             for one in self._fleet.serving(job.request.model)
-            if one.settings.role != "encode" and one not in job.sender.refused_by
+            if one.role != "encode" and one not in job.sender.refused_by
         )
 
     def decoders(self, prefill: Plan) -> list[Rank]:
@@ -163,6 +165,7 @@ class Core:
         """Where the job may start. Raises ApiError if that is nowhere."""
         ranks = self.usable(job, job.faults)
         if job.is_unlisted:
+            ranks = [rank for rank in ranks if self._fleet.may_try_unlisted(rank.backend)]
             ranks = _likeliest_to_serve(ranks, job.refusing_model)
         if ranks:
             return self._with_a_slot(job, self._by_role(job, ranks, prompts))
@@ -171,7 +174,10 @@ class Core:
         raise last_error(job.faults)
 
     def _by_role(self, job: Job, ranks: list[Rank], prompts: Prompts) -> list[Rank]:
-        if len(self._route(job).roles) == 1 or job.owner:
+        route = self._route(job)
+        if route.has_pairs and job.api and not job.owner:
+            return _without_unpaired(ranks, job.faults)
+        if len(route.roles) == 1 or job.owner:
             return ranks
         decoders = _with_role(ranks, "decode")
         decodable = {rank.family for rank in decoders}
@@ -200,7 +206,7 @@ class Core:
         if fits := [rank for rank in ranks if rank.backend.budget_tokens >= needed[rank.group]]:
             return fits
         serving, tokens = self._fleet.serving(job.request.model), int(min(needed.values()))
-        most = max(one.budget_tokens for one in serving if one.settings.role != "encode")
+        most = max(one.budget_tokens for one in serving if one.role != "encode")
         if tokens <= most:
             message = f"No backend that can take a media item of {tokens:,} tokens is available."
             raise ApiError(503, "no_backend", message)
@@ -231,5 +237,23 @@ def _likeliest_to_serve(ranks: list[Rank], refusing: list[Backend]) -> list[Rank
     return [rank for rank in ranks if rank.slots.limit < math.inf or rank.backend.adapters] or ranks
 
 
+def _isolating(ranks: list[Rank], path: str) -> list[Rank]:
+    """Raises ApiError."""
+    if safe := [x for x in ranks if x.backend.engine.SALTS_EVERY_ROUTE or not x.cache.enabled]:
+        return safe
+    message = f"{ranks[0].backend.engine.NAME} cannot keep tenants' caches apart on {path}."
+    raise ApiError(403, "no_route", f"{message} Serve it from engines with no prefix cache.")
+
+
+def _without_unpaired(ranks: list[Rank], faults: Sequence[Fault]) -> list[Rank]:
+    """A request for engines that serve only in pairs starts at a prefiller. Raises ApiError."""
+    decodable = {rank.family for rank in _with_role(ranks, "decode")}
+    prefillers = [rank for rank in _with_role(ranks, "prefill") if rank.family in decodable]
+    if first := prefillers + _with_role(ranks, "combined"):
+        return first
+    message = "No prefiller and decoder of this model are both available."
+    raise last_error(faults) if faults else ApiError(503, "no_backend", message)
+
+
 def _with_role(ranks: list[Rank], *roles: str) -> list[Rank]:
-    return [rank for rank in ranks if rank.backend.settings.role in roles]
+    return [rank for rank in ranks if rank.backend.role in roles]

@@ -38,6 +38,7 @@ class Sender:
     tenant: Tenant
     headers: CIMultiDict[str]  # for the engine
     refused_by: set[Backend] = field(default_factory=set)  # those that do not take its key
+    needs_salt: bool = False  # on a route beyond the generation APIs, among other tenants
 
 
 class Fault(NamedTuple):

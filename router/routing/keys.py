@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from router.fleet.backend import Backend
 from router.fleet.monitor import PROBE_TIMEOUT_S
-from router.protocol.errors import ApiError
+from router.protocol.errors import ApiError, RelayedError
 from router.tasks import cancel_all
 from router.upstream import Upstream
 
@@ -26,17 +26,6 @@ CHECKS_AT_ONCE, MAX_CHECKS = 64, 16_384
 # Keys that no engine has accepted get a whole large fleet asked only so often, and else a sample.
 _SAMPLE, _SECONDS_PER_CHECK = 4, 0.01
 _MAX_REFUSAL_BYTES = 1024
-
-
-class KeyRefusedError(ApiError):
-    """An engine's own answer."""
-
-    def __init__(self, status: int, reply: bytes) -> None:
-        super().__init__(status, "unauthorized", "The backends do not accept this API key.")
-        self._reply = reply
-
-    def body(self, path: str) -> bytes:
-        return self._reply or super().body(path)
 
 
 @dataclass(slots=True)
@@ -96,7 +85,8 @@ class Keys:
         if is_welcome():
             return set(refusals)
         for refusal in refusals.values():
-            raise KeyRefusedError(refusal.status, refusal.reply)
+            message = "The backends do not accept this API key."
+            raise RelayedError(refusal.status, "unauthorized", message, refusal.reply)
         error = ApiError(503, "no_backend", "No backend could be asked about this API key.")
         raise error.with_header("Retry-After", 1)
 

@@ -1,5 +1,6 @@
 """Where a request goes and what is predicted there. Its front door reports back what happens."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, cast
@@ -11,8 +12,9 @@ from router.fleet.health import Waiter
 from router.layout.resolver import FollowUp, Lookup
 from router.policy.dispatcher import Booking
 from router.protocol.apis import RESPONSES
+from router.protocol.errors import ApiError
 from router.protocol.replies import Usage, UsageScanner, opening_status, streamed_status
-from router.routing.job import Job
+from router.routing.job import Fault, Job
 from router.routing.stats import Decision, Stats
 
 BASES = ("exact", "estimated", "none")
@@ -62,6 +64,9 @@ class Plan:
         self.is_checked = job.api is not None  # else the reply's hit is not this engine's
         self.is_own_hit = not job.request.parallel  # else a mismatch teaches nothing
         self.follow_up: FollowUp | None = None
+        # A prefiller's request that runs beside this one, and how that failed.
+        self.prefill: asyncio.Task[None] | None = None
+        self.interruption: Fault | ApiError | None = None
         self.waiter: Waiter | None = None
         self.status = 0  # of the reply, once it is the one that the client gets
         self.outcome = "aborted"
@@ -86,6 +91,19 @@ class Plan:
             is_blind = self.lookup.source == "failed" and not self.lookup.prompt.known_tokens
             self.basis = "none" if is_blind else "estimated"
 
+    def take_over(self, prefill: "Plan", fields: dict[str, Any]) -> None:
+        """For a decoder, which reports the prefiller's hit."""
+        self.basis, self.predicted_tokens = prefill.basis, prefill.predicted_tokens
+        self.fields, self.grids, self.is_checked = fields, prefill.grids, False
+        if (prompt := prefill.lookup.prompt).exact:
+            self.booking.forecast.learn(prompt.layout, self._clock())
+
+    def interrupt(self, cause: Fault | ApiError) -> None:
+        """Its decoder would wait for minutes for a cache that will not come."""
+        if self.waiter and not self.status and self.waiter.deadline.when() is None:
+            self.interruption = cause
+            self.waiter.deadline.reschedule(0)
+
     def headers(self) -> CIMultiDict[str]:
         return headers_for(self.job, self.rank)
 
@@ -98,7 +116,12 @@ class Plan:
     def begin(self, status: int) -> None:
         """From here on the request cannot move."""
         self.status = status
-        if self.job.rewriter and status == 200 and not self.grids:
+        if (
+            self.job.rewriter
+            and status == 200
+            and not self.grids
+            and self.backend.engine.KEEPS_MEDIA
+        ):
             self.job.rewriter.note_delivered(self.backend.url)
 
     def feed(self, piece: bytes) -> None:
@@ -160,6 +183,9 @@ class Plan:
             return
         job, render, self._is_open = self.job, self.lookup.render, False
         waiter, self.waiter = self.waiter, None  # which refers to this
+        if self.prefill and not self._is_served:
+            self.prefill.cancel()
+        self.prefill = None  # which refers to this too
         if self.status:
             self._stats.requests[job.api.name if job.api else "other", self.basis] += 1
         if job.api and self.status == 200:

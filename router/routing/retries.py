@@ -58,6 +58,12 @@ class Retries:
 
     def after_error(self, plan: Plan, error: Exception) -> None:
         """Raises ApiError, unless the request may be sent again."""
+        if (cause := plan.interruption) and not plan.status:
+            if isinstance(cause, ApiError):
+                raise cause
+            if plan.job.request.has_side_effect:
+                raise last_error([cause])
+            return plan.job.faults.append(cause)
         plan.outcome = "cut" if plan.status else "backend_error"
         if isinstance(error, ShortageError):
             message = "The router has too many connections. Try again shortly."
@@ -96,7 +102,7 @@ class Retries:
         job, backend, request = plan.job, plan.backend, plan.job.request
         if job.rewriter and job.rewriter.note_refusal(backend.url, failure):
             return Fault(plan.rank, "media_cache", "it had lost an image")
-        if plan.fields or plan.grids:
+        if (plan.fields or plan.grids) and not backend.bootstrap:
             if Failure.NO_EMBEDDINGS in failure:
                 backend.advise("embeddings")
             return Fault(plan.rank, "stage", "a stage failed")

@@ -97,7 +97,11 @@ class Router(Observer):
             if not job.faults or job.faults[-1].reason == "model_gone":
                 await self._find_engines(job)  # the fleet may have changed during any wait
             plan = await self._book(job)
-            if plan and job.rewriter and job.may_stage:
+            if (
+                plan
+                and job.rewriter
+                and (job.may_stage or (plan.backend.bootstrap and not job.owner))
+            ):
                 plan = await self._stages.run(plan, self._book)
             if plan:
                 return plan

@@ -1,12 +1,14 @@
 """The stages before the engine that answers: encoding media, and computing the prompt."""
 
 import asyncio
+import functools
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, cast
 
 from cachetools import LRUCache
+from yarl import URL
 
 from router.engines.base import Failure
 from router.fleet.backend import Rank
@@ -16,6 +18,7 @@ from router.media.rewrite import Rewriter
 from router.policy.demand import Demand
 from router.policy.dispatcher import Booking, Dispatcher
 from router.protocol.apis import CHAT
+from router.protocol.errors import RelayedError
 from router.protocol.prompt import TOKEN_BYTES, Layout, MediaItem, Prompt
 from router.protocol.replies import NO_ANSWER, whole_status
 from router.routing.core import Core
@@ -50,13 +53,16 @@ class Stages:
         self._counts = counts
         self._silence_s = silence_s
         self._encoded: LRUCache[Hashable, Encoded] = LRUCache(MAX_REMEMBERED)
+        self._prefills: set[asyncio.Task[None]] = set()
 
     async def run(self, first: Plan, book: Book) -> Plan | None:
         """The plan that answers, or None after a fault. Closes `first`, unless that is the one."""
-        job, role = first.job, first.backend.settings.role
+        job, role = first.job, first.backend.role
         route, rewriter = self._fleet.routes[job.request.model], job.rewriter
         assert rewriter
         try:
+            if first.backend.bootstrap:
+                return await self._pair(first, rewriter, book)
             if route.encoders and role != "decode":
                 await self._encode(first, rewriter, route.encoders)
             if role != "prefill" or not (job.may_hand_over and self._core.decoders(first)):
@@ -69,12 +75,48 @@ class Stages:
         if not (kv_fields and self._core.decoders(first) and (last := await book(job, first))):
             job.faults.append(Fault(first.rank, "stage", "a stage failed"))
             return None
-        # The decoder reports the prefiller's hit.
-        last.basis, last.predicted_tokens = first.basis, first.predicted_tokens
-        last.fields, last.grids, last.is_checked = kv_fields, first.grids, False
-        if (prompt := first.lookup.prompt).exact:
-            last.booking.forecast.learn(prompt.layout, time.monotonic())
+        last.take_over(first, kv_fields)
         return last
+
+    async def _pair(self, first: Plan, rewriter: Rewriter, book: Book) -> Plan | None:
+        """For a prefiller that answers only when its decoder, which has the same request, asks."""
+        job, backend, bootstrap = first.job, first.backend, first.backend.bootstrap
+        assert bootstrap
+        if not (self._core.decoders(first) and (last := await book(job, first))):
+            first.close()
+            job.faults.append(Fault(first.rank, "stage", "no decoder is available"))
+            return None
+        host = URL(backend.url).raw_host or ""
+        last.take_over(first, bootstrap.fields(host, int(first.rank.pin or 0), len(backend.ranks)))
+        last.follow_up, first.follow_up = first.follow_up, None  # it ends the body's life
+        last.prefill = asyncio.create_task(self._prefill_beside(first, last, rewriter))
+        self._prefills.add(last.prefill)
+        last.prefill.add_done_callback(functools.partial(self._tidy, first))
+        return last
+
+    async def _prefill_beside(self, first: Plan, last: Plan, rewriter: Rewriter) -> None:
+        job, backend = first.job, first.backend
+        fields = last.fields | backend.engine.prefill_fields(job.api, rewriter.draft.fields)
+        status, reply = await self._ask(
+            job, first.booking, lambda: rewriter.body(backend.url, fields)
+        )
+        if status == 200:
+            first.scanner.feed(reply)
+            first.outcome, counted = "ok", "done"
+            first.note_computed()
+            first.close(first.scanner.usage())
+        elif 400 <= status < 500 and status != 429:
+            first.outcome, counted = "client_error", "skipped"
+            last.interrupt(RelayedError(status, "bad_field", "The prefiller refuses it.", reply))
+        else:
+            first.outcome, counted = "backend_error", "failed"
+            problem = f"its prefiller answered {status}" if status else "its prefiller is silent"
+            last.interrupt(Fault(first.rank, "status" if status else "no_answer", problem, True))
+        self._counts["prefill", counted] += 1
+
+    def _tidy(self, first: Plan, task: asyncio.Task[None]) -> None:
+        self._prefills.remove(task)
+        first.close()
 
     async def _prefill(self, plan: Plan, rewriter: Rewriter) -> dict[str, Any]:
         """What a decoder needs to collect the prompt's cache, or nothing. Closes the plan."""
@@ -83,7 +125,7 @@ class Stages:
         status, reply = await self._ask(
             job, plan.booking, lambda: rewriter.body(backend.url, fields, plan.grids)
         )
-        kv_fields = backend.engine.parse_handover(reply).kv_fields
+        kv_fields = backend.engine.parse_handover(reply).kv_fields if status == 200 else {}
         if status == 200:
             backend.advise("prefill", not kv_fields)
             if not plan.grids:
@@ -195,7 +237,6 @@ class Stages:
         make_body: Callable[[], Awaitable[list[bytes]]],
         item: int | None = None,  # its position, if an encoder is asked
     ) -> tuple[int, bytes]:
-        """The status, and the reply if that is 200."""
         rank, status, reply = cast(Rank, booking.target), NO_ANSWER, b""
         backend, api = rank.backend, job.api if job.api and item is None else CHAT
         try:
@@ -221,7 +262,7 @@ class Stages:
             return await self._ask(job, booking, make_body, item)
         if not (400 <= status < 500 or Failure.BAD_MEDIA in failure):
             job.suspect(rank)
-        return status, b""
+        return status, reply
 
 
 def _key(plan: Plan, name: str) -> Hashable:

@@ -9,6 +9,7 @@ from multidict import CIMultiDict
 from router.engines.identity import RANK_HEADERS
 from router.fleet.backend import Backend
 from router.fleet.fleet import Fleet
+from router.protocol.apis import FORM_PASS_THROUGH, JSON_PASS_THROUGH, TOKENIZING
 from router.protocol.errors import ApiError
 from router.protocol.isolation import UNSALTED
 from router.protocol.request import Caller
@@ -17,6 +18,7 @@ from router.routing.keys import KEY_HEADERS, Keys
 from router.settings import Settings, TenantSettings
 from router.upstream import end_to_end
 
+_OTHER_INFERENCE = {*JSON_PASS_THROUGH, *FORM_PASS_THROUGH} - {*TOKENIZING}
 _NOT_FORWARDED = ("Host", "Content-Length", "Expect", *RANK_HEADERS)
 # Engines ask for no key on any other route, such as /tokenize or /score.
 _GUARDED_ROUTES = ("/v1", "/v2", "/cohere")
@@ -74,6 +76,7 @@ class Tenants:
         if path in UNSALTED and len(self._cache_groups) > 1:
             message = f"Engines cannot keep tenants' caches apart on {path}. Use {UNSALTED[path]}."
             raise ApiError(403, "no_route", message)
+        sender.needs_salt = len(self._cache_groups) > 1 and path in _OTHER_INFERENCE
         for name in (*_NOT_FORWARDED, *KEY_HEADERS) if self._tenants else _NOT_FORWARDED:
             received.popall(name, None)
         received.update(self._backend_headers)

@@ -82,6 +82,17 @@ class Engine(Server):
         self.command("/flush_cache?timeout=30")  # it waits until the engine is idle
 
 
+def stage(role: str, log: Path) -> Engine:
+    """A prefiller or a decoder, which transfer their caches with NIXL over loopback."""
+    return Engine(
+        log,
+        *("--disaggregation-mode", role, "--disaggregation-transfer-backend", "nixl"),
+        *("--disaggregation-bootstrap-port", str(free_port())),
+        *("--disaggregation-decode-retraction-backup", "cpu_tensor"),  # else it pins with CUDA
+        variables={"UCX_TLS": "sm,self,tcp", "UCX_NET_DEVICES": "lo"},
+    )
+
+
 class SglangRouter(Server):
     """The peer."""
 

@@ -100,9 +100,10 @@ def _read_message(events: list) -> _Read:
         message = events[0].message
         pieces = [event.delta for event in events if event.type == "content_block_delta"]
         (last,) = [event for event in events if event.type == "message_delta"]
-        finish, usage = last.delta.stop_reason, last.usage
-    cached = usage.cache_read_input_tokens
-    total = usage.input_tokens + usage.cache_creation_input_tokens + cached
+        finish = last.delta.stop_reason
+        usage = message.usage if last.usage.input_tokens is None else last.usage
+    cached = usage.cache_read_input_tokens or 0
+    total = usage.input_tokens + (usage.cache_creation_input_tokens or 0) + cached
     return _Read("".join(piece.text for piece in pieces), finish, total, cached, message.id)
 
 

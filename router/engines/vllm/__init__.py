@@ -23,6 +23,12 @@ from router.engines.vllm.status import (
 
 NAME = "vLLM"
 RANK_HEADER = "X-data-parallel-rank"
+READY_PATH = "/health"
+METRICS_PATH = CONFIG_PATH = "/metrics"
+REFUSES_UNKNOWN_MODELS = True
+HAS_RADIX_CACHE = False
+KEEPS_MEDIA = True
+SALTS_EVERY_ROUTE = True
 FLAGS: Mapping[str, str] = {
     "layouts": "--enable-scale-out",
     "cache": """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", """

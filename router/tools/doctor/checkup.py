@@ -122,7 +122,8 @@ class Checkup:
         await asyncio.gather(*map(renders.collect, able))
         renderers: Sequence[Server] = (matching or generating) if generating else []
         renders.judge(renderers)
-        if generating and self._has_render_servers and not matching:
+        can_render = "layouts" in members[0].identity.engine.FLAGS
+        if generating and can_render and self._has_render_servers and not matching:
             self._report_unserved(generating[0])
         usual = usual_renderer(renderers)
         compared = [*(distinct(matching) if matching else filter(None, [usual])), *namesakes]
@@ -154,6 +155,8 @@ class Checkup:
             if not engine.generates:
                 if engine.takes_requests:
                     await check_encoder(engine, samples[IMAGE], layouts.get(IMAGE))
+                return
+            if not engine.serves_alone:
                 return
             probes = [Probe(engine, rank, self._context) for rank in engine.ranks]
             await asyncio.gather(*(probe.run(samples, layouts) for probe in probes))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import zmq.asyncio
 
 from router.cache.index import CacheIndex, Forecast
+from router.engines import sglang
 from router.fleet import levels
 from router.fleet.monitor import configure_cache
 from router.protocol.apis import CHAT, COMPLETIONS
@@ -17,7 +18,7 @@ from router.tools.doctor.samples import IMAGE, Sample, new_salt
 from router.tools.doctor.servers import SEE_ITS_LOG, Answer, Engine
 from router.tools.doctor.tap import Stored, Tap
 
-_TAKES_NO_IMAGES = (b"not a multimodal model", b"At most 0 image")
+_TAKES_NO_IMAGES = (b"not a multimodal model", b"At most 0 image", b"only supports text input")
 _PASSING_CAUSES = {
     "evicted": "blocks were evicted meanwhile",
     "concurrent": "its events came late",
@@ -120,7 +121,9 @@ class Probe:
         cold = await self._generate(sample, salt)
         if isinstance(cold, Answer):
             return cold
-        stored = await self._await_events(salt, cold.prompt_tokens)
+        # SGLang's events may give a prompt with media a salt of their own.
+        is_hidden = sample.name == IMAGE and self._engine.identity.engine is sglang
+        stored = Stored() if is_hidden else await self._await_events(salt, cold.prompt_tokens)
         forecast = None if rendered is None else self._forecast(rendered, salt)
         warm = await self._generate(sample, salt)
         if isinstance(warm, Answer):

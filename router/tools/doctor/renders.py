@@ -13,6 +13,7 @@ from router.tools.doctor.servers import SEE_ITS_LOG, Answer, Engine, Server
 _SCALE_OUT = "Start it with --enable-scale-out, or name a render server with --render."
 _TEMPLATE = "If clients use those, start it with --chat-template FILE."
 _UPGRADE = "Upgrade it to vLLM 0.32 or later."
+_NO_ROUTE = Answer(404)
 
 
 async def check_trust(server: Server) -> bool:
@@ -78,9 +79,11 @@ class Renders:
             and lacks == list(server.refusals)
         ):
             level = "tokenize" if server.layouts else "content"
-            report.warn(
-                "render", server.url, f"{COSTS[level]} (level: {level})", cure(engine, "layouts")
-            )
+            found = f"{COSTS[level]} (level: {level})"
+            if "layouts" in engine.FLAGS or not server.layouts:
+                report.warn("render", server.url, found, cure(engine, "layouts"))
+            else:
+                report.ok("render", server.url, f"{found}, the best that {engine.NAME} has")
             return
         apis_by_problem: dict[tuple[str, str], list[str]] = {}
         for api in APIS.values():
@@ -105,12 +108,14 @@ def _routes(server: Server, api: Api, body: bytes) -> Sequence[LayoutRoute]:
 
 
 def _is_missing(server: Server, answer: Answer) -> bool:
-    return Failure.NO_ROUTE in server.identity.engine.diagnose(answer.status, answer.body)
+    return answer is _NO_ROUTE or Failure.NO_ROUTE in server.identity.engine.diagnose(
+        answer.status, answer.body
+    )
 
 
 async def _render(server: Server, sample: Sample) -> tuple[LayoutRoute | None, Answer]:
     """By the best route that the server has, as the router does."""
-    body, answer = server.spell(sample.body), Answer(404)
+    body, answer = server.spell(sample.body), _NO_ROUTE
     for route in _routes(server, sample.api, body):
         answer = await server.post(route.path, b"".join(with_fields([body], route.fields)))
         if not _is_missing(server, answer):

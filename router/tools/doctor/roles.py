@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import zmq.asyncio
+from yarl import URL
 
 from router.cache.index import CacheIndex
-from router.engines.base import EventSource
+from router.engines.base import Bootstrap, EventSource
 from router.protocol.apis import CHAT
 from router.protocol.prompt import Layout
 from router.tools.doctor.samples import Sample, new_salt
@@ -32,16 +34,16 @@ _PARTNERS = {
 
 def check_partners(engines: Sequence[Engine]) -> None:
     """`engines` have one version and model. The router hands work on only among such."""
-    roles = {engine.settings.role for engine in engines}
+    roles = {engine.role for engine in engines}
     for engine in engines:
-        role = engine.settings.role
+        role = engine.role
         if role in _PARTNERS and roles.isdisjoint(_PARTNERS[role]):
             partner = " or ".join(_PARTNERS[role])
             engine.visit.report.fail(
                 "role",
                 engine.url,
                 f"has the role {role}, but no {partner} backend of its version and model answers",
-                "Start one with the same vLLM version and --model string, or change the role.",
+                "Start one with the same engine, version and model, or change the role.",
             )
 
 
@@ -89,8 +91,8 @@ async def check_encoder_events(engine: Engine, context: zmq.asyncio.Context) -> 
 
 async def check_transfers(engines: Sequence[Engine], samples: Mapping[str, Sample]) -> None:
     """Each prefiller and each decoder takes part in at least one transfer."""
-    prefillers = [engine for engine in engines if engine.settings.role == "prefill"]
-    decoders = [engine for engine in engines if engine.settings.role == "decode"]
+    prefillers = [engine for engine in engines if engine.role == "prefill"]
+    decoders = [engine for engine in engines if engine.role == "decode"]
     if not prefillers or not decoders:
         return
 
@@ -105,6 +107,9 @@ async def check_transfers(engines: Sequence[Engine], samples: Mapping[str, Sampl
 async def _transfer(prefiller: Engine, decoder: Engine, sample: Sample) -> None:
     report = prefiller.visit.report
     body = {**sample.body, "cache_salt": new_salt()}
+    if bootstrap := prefiller.bootstrap:
+        await _transfer_at_once(prefiller, bootstrap, decoder, body)
+        return
     asking = {**body, "kv_transfer_params": {"do_remote_decode": True}}
     answer = await prefiller.post(CHAT.path, prefiller.spell(asking))
     if answer.status != 200:
@@ -132,6 +137,28 @@ async def _transfer(prefiller: Engine, decoder: Engine, sample: Sample) -> None:
     else:
         problem = f"computes the prompt again, after {prefiller.url} did"
         report.fail("role", decoder.url, problem, f"Start it with {_NIXL % 'kv_consumer'}.")
+
+
+async def _transfer_at_once(
+    prefiller: Engine, bootstrap: Bootstrap, decoder: Engine, body: dict[str, Any]
+) -> None:
+    """Such a decoder computes no prompt, so its answer proves the transfer."""
+    report, host = prefiller.visit.report, URL(prefiller.url).raw_host or ""
+    body = body | bootstrap.fields(host, 0, len(prefiller.ranks))
+    prefilled, decoded = await asyncio.gather(
+        *(engine.post(CHAT.path, engine.spell(body)) for engine in (prefiller, decoder))
+    )
+    if prefilled.status == decoded.status == 200:
+        report.ok("role", decoder.url, f"takes over the cache of {prefiller.url}")
+        return
+    problem = (prefilled if decoded.status == 200 else decoded).problem
+    report.fail(
+        "role",
+        decoder.url,
+        f"cannot take over from {prefiller.url} ({problem})",
+        "Name the prefiller by an address that decoders reach, open its "
+        "--disaggregation-bootstrap-port, and give both one --disaggregation-transfer-backend.",
+    )
 
 
 async def _has_received(decoder: Engine, before: float) -> bool:

@@ -8,7 +8,15 @@ from typing import Any
 import msgspec
 from yarl import URL
 
-from router.engines.base import CacheConfig, EngineMetrics, EventSource, get_page
+from router.engines import vllm
+from router.engines.base import (
+    Bootstrap,
+    CacheConfig,
+    EngineMetrics,
+    EventSource,
+    get_page,
+    remembering,
+)
 from router.engines.identity import Identity, identify
 from router.protocol.apis import CHAT
 from router.protocol.prompt import Layout
@@ -63,7 +71,7 @@ class Answer:
     def problem(self) -> str:
         if self.error:
             return describe(self.error)
-        said = self.at("error", "message") or self.at("error")
+        said = self.at("error", "message") or self.at("error") or self.at("message")
         return f"HTTP {self.status}" + (f": {str(said)[:200].rstrip('.')}" if said else "")
 
 
@@ -129,12 +137,16 @@ class Server:
             problem = describe(error)
         if problem:
             cure = "Check the URL, and start the server with --host 0.0.0.0 and that --port."
-            report.fail("reach", self.url, f"does not answer as vLLM does: {problem}", cure)
+            report.fail(
+                "reach", self.url, f"does not answer as vLLM or SGLang does: {problem}", cure
+            )
             return
         self.is_up = True
         version, model = self.identity.version or "of an unknown version", self.model
-        report.ok("reach", self.url, f"runs vLLM {version}" + (f" with {model}" if model else ""))
-        if not self.identity.version:
+        kind = self.identity.engine
+        runs = f"runs {kind.NAME} {version}"
+        report.ok("reach", self.url, f"{runs} with {model}" if model else runs)
+        if not self.identity.version and kind is vllm:
             problem = "does not tell its version, so it may be paired with a wrong render server"
             report.warn("version", self.url, problem, "Let GET /version through to vLLM.")
         self._check_key()
@@ -169,8 +181,21 @@ class Engine(Server):
         self.has_chat = True
 
     @property
+    def bootstrap(self) -> Bootstrap | None:
+        return self.config.bootstrap if self.config else None
+
+    @property
+    def role(self) -> str:
+        return self.bootstrap.role if self.bootstrap else self.settings.role
+
+    @property
+    def serves_alone(self) -> bool:
+        """Every prefiller does, if it is asked for one token."""
+        return not (self.bootstrap and self.role == "decode")
+
+    @property
     def generates(self) -> bool:
-        return self.settings.role != "encode"
+        return self.role != "encode"
 
     @property
     def caches(self) -> bool:
@@ -186,16 +211,17 @@ class Engine(Server):
 
     async def metrics_page(self) -> bytes:
         """Raises OSError."""
-        return await get_page(self.get, "/metrics") or b""
+        return await get_page(self.get, self.identity.engine.METRICS_PATH) or b""
 
     async def _ask_about_itself(self) -> str | None:
         status, _ = await self.get("/health")
         if status != 200:
             return f"/health answers {status}"
         problem, page = await super()._ask_about_itself(), await self.metrics_page()
-        kind = self.identity.engine
-        self.sources = await kind.event_sources(self.get, URL(self.url).host or "") or {}
-        self.metrics, self.config = kind.parse_metrics(page), kind.parse_cache_config(page)
+        kind, get = self.identity.engine, remembering(self.get)
+        self.sources = await kind.event_sources(get, URL(self.url).host or "") or {}
+        self.metrics = kind.parse_metrics(page)
+        self.config = kind.parse_cache_config(await get_page(get, kind.CONFIG_PATH) or b"")
         with contextlib.suppress(OSError):  # a route that exists answers GET with 405
             self.has_chat = (await self.get(CHAT.path))[0] != 404
         return problem
@@ -210,18 +236,26 @@ class Engine(Server):
             return
         if not all(rank.awake for rank in self.metrics.ranks.values()):
             report.warn("reach", self.url, "is asleep, so no request was tried", "POST /wake_up.")
-        if not self.generates:
+        if not (self.generates and self.serves_alone):
             return
+        is_vllm = self.identity.engine is vllm
         if not self.caches:
             cure = (
                 "Start it with --enable-prefix-caching. If it only encodes, set its role: encode."
+                if is_vllm
+                else "Start it without --disable-radix-cache."
             )
             report.fail("cache", self.url, "has no prefix cache", cure)
         elif not self.config or not self.metrics.ranks:
             problem = "shows no load or cache size at /metrics"
-            report.warn("cache", self.url, problem, "Start it without --disable-log-stats.")
+            cure = "Start it without --disable-log-stats."
+            if not is_vllm:
+                problem = "shows no load at /v1/loads, or no cache size at /server_info"
+                cure = "Let GET requests for them through, and run SGLang 1.0 or later."
+            report.warn("cache", self.url, problem, cure)
         elif self.config.blocks and self.config.block_tokens:
-            size = f"{self.config.blocks:,} blocks of {self.config.block_tokens} tokens"
+            each = f" blocks of {self.config.block_tokens}" if self.config.block_tokens > 1 else ""
+            size = f"{self.config.blocks:,}{each} tokens"
             report.ok("cache", self.url, f"has {size}")
 
     def _explain_lack_of_chat(self) -> None:

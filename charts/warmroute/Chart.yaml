@@ -1,6 +1,6 @@
 apiVersion: v2
 name: warmroute
-description: A cache-aware request router for vLLM, with optional engines and render servers
+description: A cache-aware request router for vLLM and SGLang, with optional engines and render servers
 type: application
 version: 0.1.0
 appVersion: 0.1.0

@@ -101,13 +101,36 @@ vllm:
     fsGroupChangePolicy: OnRootMismatch
     seccompProfile: {type: RuntimeDefault}
 
+# What SGLang engines share. They may serve another model than the vLLM engines.
+sglang:
+  image:
+    repository: lmsysorg/sglang
+    tag: v1.0.1
+    pullPolicy: IfNotPresent
+  model: ""
+  args: []
+  env: []
+  volumes: []
+  volumeMounts: []
+  cacheClaim: ""
+  startupSeconds: 1800
+  drainSeconds: 600
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 2000
+    runAsGroup: 0
+    fsGroup: 0
+    fsGroupChangePolicy: OnRootMismatch
+    seccompProfile: {type: RuntimeDefault}
+
 # Pools of engines, by name. Each is a Deployment.
 engines: {}
 #  main:
+#    engine: vllm                # or sglang
 #    role: combined              # or encode, prefill or decode
 #    replicas: 2                 # leave it out if an autoscaler of yours sets it
 #    maxUnavailable: 1
-#    maxNumBatchedTokens: 16384  # told to both vLLM and the router
+#    maxNumBatchedTokens: 16384  # told to both the engine and the router
 #    args: []
 #    resources: {limits: {nvidia.com/gpu: 1}}
 #    # Also env, podLabels, podAnnotations, nodeSelector, tolerations, affinity,

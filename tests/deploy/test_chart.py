@@ -14,6 +14,7 @@ from tests.deploy.chart import CHART, EXAMPLES, GPU, ROOT, HelmError, helm, rend
 from tests.deploy.tools import program
 
 H100 = "qwen3-vl-8b-h100"
+ON_SGLANG, SGLANG_MODEL = GPU | {"engine": "sglang"}, {"sglang": {"model": "other"}}
 SECRETS = {
     ("warmroute-keys", "backend"): "inner",
     ("warmroute-keys", "tenants"): "search: {api_key: outer}",
@@ -252,6 +253,13 @@ def pools(*roles):
         (pools("encode"), "combined or prefill"),
         (pools("encode", "combined"), "vllm.embeddingsClaim"),
         (pools("prefill"), "need each other"),
+        ({"engines": {"a": ON_SGLANG}} | MODEL, "need sglang.model"),
+        ({"engines": {"a": ON_SGLANG | {"role": "encode"}}} | SGLANG_MODEL, "only vLLM"),
+        (
+            {"engines": {"p": ON_SGLANG | {"role": "prefill"}, "d": GPU | {"role": "decode"}}}
+            | (MODEL | SGLANG_MODEL),
+            "on the same engine",
+        ),
         (pools("combined") | {"router": PREFIX_LM}, "engines.combined.maxNumBatchedTokens"),
         ({"vllm": {"args": ["--max_num_batched_tokens=9"]}}, "maxNumBatchedTokens"),
         ({"vllm": {"args": ["--max-model-len 4096"]}}, "write them as two"),
@@ -261,3 +269,22 @@ def pools(*roles):
 def test_a_mistake_is_refused_by_name(values, cure):
     with pytest.raises(HelmError, match=re.escape(cure)):
         render(**values)
+
+
+def test_one_release_runs_both_engines():
+    pools = {role: ON_SGLANG | {"role": role} for role in ("prefill", "decode")}
+    secrets = {
+        "backendApiKey": {"name": "warmroute-keys", "key": "backend"},
+        "tenants": {"name": "warmroute-keys", "key": "tenants"},
+    }
+    release = render(engines=pools | {"main": GPU}, secrets=secrets, **MODEL, **SGLANG_MODEL)
+
+    assert release.container("engine-main")["command"] == ["vllm"]
+    for role in pools:
+        container = release.container(f"engine-{role}")
+        assert container["command"] == ["sglang"]
+        assert container["readinessProbe"]["httpGet"]["path"] == "/ready"
+        assert flags_of(container["args"])["--disaggregation-mode"] == role
+        assert "--api-key=$(SGLANG_API_KEY)" in container["args"]
+        variables = release.variables(f"engine-{role}", SECRETS, "10.1.2.3")
+        assert (variables["SGLANG_API_KEY"], variables["SGLANG_HOST_IP"]) == ("inner", "10.1.2.3")

@@ -47,23 +47,37 @@
 {{- if and $roles (not (include "warmroute.findsOwnPods" .)) -}}
   {{- fail "the router would not find these engines; leave `discovery` at its defaults, or remove `engines`" -}}
 {{- end -}}
-{{- if and (or $roles .Values.render.enabled) (not .Values.vllm.model) -}}
+{{- $rolesOf := dict "vllm" "" "sglang" "" -}}
+{{- range .Values.engines -}}
+  {{- if . -}}
+    {{- $kind := .engine | default "vllm" -}}
+    {{- $_ = set $rolesOf $kind (cat (get $rolesOf $kind) (.role | default "combined")) -}}
+  {{- end -}}
+{{- end -}}
+{{- if and (or $rolesOf.vllm .Values.render.enabled) (not .Values.vllm.model) -}}
   {{- fail "engines and render servers need vllm.model" -}}
 {{- end -}}
+{{- if and $rolesOf.sglang (not .Values.sglang.model) -}}
+  {{- fail "SGLang engines need sglang.model" -}}
+{{- else if contains "encode" $rolesOf.sglang -}}
+  {{- fail "only vLLM engines can have the role encode" -}}
+{{- end -}}
 {{- if contains "encode" $roles -}}
-  {{- if not (regexMatch "combined|prefill" $roles) -}}
+  {{- if not (regexMatch "combined|prefill" $rolesOf.vllm) -}}
     {{- fail "engines with the role encode need others with the role combined or prefill" -}}
   {{- else if not .Values.vllm.embeddingsClaim -}}
     {{- fail "engines with the role encode need vllm.embeddingsClaim, a ReadWriteMany claim" -}}
   {{- end -}}
 {{- end -}}
-{{- if ne (contains "prefill" $roles) (contains "decode" $roles) -}}
-  {{- fail "engines with the roles prefill and decode need each other" -}}
+{{- range $rolesOf -}}
+  {{- if ne (contains "prefill" .) (contains "decode" .) -}}
+    {{- fail "engines with the roles prefill and decode need each other, on the same engine" -}}
+  {{- end -}}
 {{- end -}}
 
 {{- $prefixLm := false -}}
 {{- range $config.models }}{{ if (.).prefix_lm }}{{ $prefixLm = true }}{{ end }}{{ end -}}
-{{- $flagLists := dict "vllm" .Values.vllm.args "render" .Values.render.args -}}
+{{- $flagLists := dict "vllm" .Values.vllm.args "sglang" .Values.sglang.args "render" .Values.render.args -}}
 {{- range $name, $pool := .Values.engines -}}
   {{- if $pool -}}
     {{- $_ = set $flagLists (printf "engines.%s" $name) $pool.args -}}

@@ -1,5 +1,5 @@
 {{- if .Values.render.enabled }}
-{{ include "warmroute.vllmPool" (list . "render" "render" .Values.render) }}
+{{ include "warmroute.pool" (list . "render" "render" .Values.render) }}
 {{- if not (include "warmroute.findsOwnPods" .) }}
 ---
 # Discovery watches other pods than these, so routers find them by name.

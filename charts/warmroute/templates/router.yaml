@@ -17,7 +17,7 @@ spec:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   {{- if .Values.engines }}
   # A router is ready only once an engine is.
-  progressDeadlineSeconds: {{ add .Values.vllm.startupSeconds 600 }}
+  progressDeadlineSeconds: {{ add (max .Values.vllm.startupSeconds .Values.sglang.startupSeconds) 600 }}
   {{- end }}
   selector:
     matchLabels: {{- include "warmroute.selectorLabels" $component | nindent 6 }}

@@ -53,22 +53,45 @@
 {{- end -}}
 {{- end }}
 
+{{/* The same for SGLang. Takes (list $ ROLE POOL). */}}
+{{- define "warmroute.sglangArgs" -}}
+{{- $values := (first .).Values -}}
+{{- $role := index . 1 -}}
+{{- $pool := last . -}}
+{{- $events := dict "publisher" "zmq" "endpoint" "tcp://*:5557" "replay_endpoint" "tcp://*:5657" -}}
+{{- $args := list "serve" "--model-path" $values.sglang.model "--host" "0.0.0.0" "--port" "8000" -}}
+{{- $args = concat $args (list "--enable-metrics" "--enable-cache-report" "--kv-events-config" (toJson $events)) -}}
+{{- with $pool.maxNumBatchedTokens }}{{ $args = concat $args (list "--chunked-prefill-size" (int .)) }}{{ end -}}
+{{- if ne $role "combined" -}}
+  {{- $args = concat $args (list "--disaggregation-mode" $role "--disaggregation-transfer-backend" "nixl") -}}
+{{- end -}}
+{{- /* It reads its key from no variable, so Kubernetes puts that in. */ -}}
+{{- if $values.secrets.backendApiKey }}{{ $args = append $args "--api-key=$(SGLANG_API_KEY)" }}{{ end -}}
+{{- range concat $args $values.sglang.args ($pool.args | default list) }}
+- {{ ternary . (toJson .) (kindIs "string" .) | quote }}
+{{- end -}}
+{{- end }}
+
 {{/* A pool of engines or render servers. Takes (list $ COMPONENT ROLE POOL). */}}
-{{- define "warmroute.vllmPool" -}}
+{{- define "warmroute.pool" -}}
 {{- $root := first . -}}
 {{- $component := slice . 0 2 -}}
 {{- $role := index . 2 -}}
 {{- $pool := last . -}}
-{{- $vllm := $root.Values.vllm -}}
+{{- $kind := $pool.engine | default "vllm" -}}
+{{- $isVllm := eq $kind "vllm" -}}
+{{- $server := get $root.Values $kind -}}
+{{- /* SGLang's /health generates a token, and takes longer than a probe waits by default. */ -}}
+{{- $ready := ternary "/health" "/ready" $isVllm -}}
 {{- $renders := eq $role "render" -}}
-{{- $embeddings := include "warmroute.embeddingsRole" (list $root $role) -}}
+{{- $embeddings := ternary (include "warmroute.embeddingsRole" (list $root $role)) "" $isVllm -}}
 
 {{- $labels := include "warmroute.selectorLabels" $component | fromYaml -}}
 {{- $_ := set $labels "warmroute/fleet" (include "warmroute.fullname" $root) -}}
 {{- $_ = set $labels "warmroute/role" $role -}}
 {{- $annotations := dict "warmroute/port" "8000" -}}
 {{- with $pool.maxNumBatchedTokens }}{{ $_ = set $annotations "warmroute/max-num-batched-tokens" (int . | toString) }}{{ end -}}
-{{- if and $vllm.encoderEvents (not $renders) }}{{ $_ = set $annotations "warmroute/ec-events-port" "6558" }}{{ end -}}
+{{- if and $server.encoderEvents (not $renders) }}{{ $_ = set $annotations "warmroute/ec-events-port" "6558" }}{{ end -}}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -84,7 +107,7 @@ spec:
     # One by one, so that an update needs no spare GPU.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
     {{- end }}
-  progressDeadlineSeconds: {{ add $vllm.startupSeconds $vllm.drainSeconds 600 }}
+  progressDeadlineSeconds: {{ add $server.startupSeconds $server.drainSeconds 600 }}
   selector:
     matchLabels: {{- include "warmroute.selectorLabels" $component | nindent 6 }}
   template:
@@ -93,42 +116,42 @@ spec:
       annotations: {{- merge $annotations ($pool.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: {{ include "warmroute.graceSeconds" (ternary 0 $vllm.drainSeconds $renders) }}
-      securityContext: {{- toYaml $vllm.podSecurityContext | nindent 8 }}
+      terminationGracePeriodSeconds: {{ include "warmroute.graceSeconds" (ternary 0 $server.drainSeconds $renders) }}
+      securityContext: {{- toYaml $server.podSecurityContext | nindent 8 }}
       {{- include "warmroute.podPlacement" (list $root $pool) | nindent 6 }}
       {{- if $renders }}{{ include "warmroute.spread" $component | nindent 6 }}{{ end }}
       containers:
-        - name: vllm
-          {{- include "warmroute.image" $vllm.image | nindent 10 }}
-          command: [vllm]
-          args: {{- include "warmroute.vllmArgs" (list $root $role $pool) | trim | nindent 12 }}
+        - name: {{ $kind }}
+          {{- include "warmroute.image" $server.image | nindent 10 }}
+          command: [{{ $kind }}]
+          args: {{- include (printf "warmroute.%sArgs" $kind) (list $root $role $pool) | trim | nindent 12 }}
           env:
-            - {name: HOME, value: /home/vllm}
+            - {name: HOME, value: {{ ternary "/home/vllm" "/cache" $isVllm }}}
             {{- if $renders }}
             - {name: VLLM_TARGET_DEVICE, value: cpu}
             # On a GPU node, the image would otherwise be given every GPU.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
             {{- else if has $role (list "prefill" "decode") }}
-            - name: VLLM_NIXL_SIDE_CHANNEL_HOST
+            - name: {{ ternary "VLLM_NIXL_SIDE_CHANNEL_HOST" "SGLANG_HOST_IP" $isVllm }}
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
             {{- end }}
-            {{- include "warmroute.secretVariable" (list "VLLM_API_KEY" $root.Values.secrets.backendApiKey) | nindent 12 }}
+            {{- include "warmroute.secretVariable" (list (printf "%s_API_KEY" (upper $kind)) $root.Values.secrets.backendApiKey) | nindent 12 }}
             {{- include "warmroute.secretVariable" (list "HF_TOKEN" $root.Values.secrets.huggingFaceToken) | nindent 12 }}
-            {{- with concat $vllm.env ($pool.env | default list) }}{{ toYaml . | nindent 12 }}{{ end }}
+            {{- with concat $server.env ($pool.env | default list) }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: {{ $ready }}, port: http}
             periodSeconds: 5
-            failureThreshold: {{ div (add $vllm.startupSeconds 4) 5 }}
+            failureThreshold: {{ div (add $server.startupSeconds 4) 5 }}
           # Both are patient: a busy frontend answers late, and routers probe it themselves.
           livenessProbe:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 10
             failureThreshold: 12
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: {{ $ready }}, port: http}
             timeoutSeconds: 10
             failureThreshold: 6
           lifecycle:
@@ -139,26 +162,26 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
           volumeMounts:
-            - {name: cache, mountPath: /home/vllm/.cache}
+            - {name: cache, mountPath: {{ ternary "/home/vllm/.cache" "/cache" $isVllm }}}
             - {name: shm, mountPath: /dev/shm}
             {{- if $embeddings }}
             - {name: embeddings, mountPath: /embeddings}
             {{- end }}
-            {{- with $vllm.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+            {{- with $server.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - name: cache
-          {{- with $vllm.cacheClaim }}
+          {{- with $server.cacheClaim }}
           persistentVolumeClaim: {claimName: {{ quote . }}}
           {{- else }}
           emptyDir: {}
           {{- end }}
-        # vLLM's processes talk through shared memory, of which a container has only 64 MiB.
+        # An engine's processes talk through shared memory, of which a container has only 64 MiB.
         - name: shm
           emptyDir: {medium: Memory}
         {{- if $embeddings }}
         - name: embeddings
-          persistentVolumeClaim: {claimName: {{ quote $vllm.embeddingsClaim }}}
+          persistentVolumeClaim: {claimName: {{ quote $server.embeddingsClaim }}}
         {{- end }}
-        {{- with $vllm.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- with $server.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 {{ include "warmroute.budgetAndAutoscaler" (append $component $pool) }}
 {{- end }}

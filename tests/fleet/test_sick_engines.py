@@ -25,17 +25,19 @@ from tests.support.waiting import eventually, in_background, more_probes
 
 TEXT = words(400)
 P = chat(TEXT)
+OTHER = words(400, "other")
 IMPATIENT = dataclasses.replace(QUICK, stall_s=0.4)
 
 
 @pytest.fixture
 def start_pair(start_backend, start_router):
-    """TEXT goes to the first backend."""
+    """TEXT and OTHER go to the first backend."""
 
     async def start(intervals=QUICK, key=None):
         sick, well = await start_backend(api_key=key), await start_backend(api_key=key)
         for path in API_PATHS:
             sick.store(body_for(path, TEXT))
+        sick.store(chat(OTHER))
         return sick, well, await start_router(sick, well, mode="always", intervals=intervals)
 
     return start
@@ -60,7 +62,7 @@ async def warnings(router, backend):
 )
 async def test_a_request_with_no_content_moves_unseen(start_pair, illness, path, streamed):
     sick, well, router = await start_pair(IMPATIENT)
-    await router.post(body_for(path, TEXT + words(200)), path)  # shows the engine's pace
+    await router.post(body_for(path, f"{OTHER} {words(200)}"), path)  # shows the engine's pace
     sick.always["generate"] = illness
     reply = await router.post(body_for(path, TEXT, stream=streamed), path)
     assert (reply.status, reply.backend, sick.count()) == (200, well.url, 2)
@@ -372,7 +374,7 @@ async def test_a_stream_that_just_ends_gets_an_error(start_backend, start_router
 
 async def test_an_unpredicted_hit_does_not_pass_for_speed(start_pair):
     slow, other, router = await start_pair(IMPATIENT)
-    cached = chat(f"{TEXT} {words(2000, 'c')}")
+    cached = chat(f"{OTHER} {words(2000, 'c')}")
     slow.store(cached, announce=False)
     assert (await router.post(cached)).backend == slow.url
     gate = slow.hold("generate")
@@ -386,7 +388,8 @@ async def test_the_pace_of_an_engine_that_reports_no_hits_comes_from_its_counter
     """Else a hang behind a long prompt would pass for one of a CPU's steps, of half a minute."""
     sick, well, router = await start_pair(IMPATIENT)
     sick.reports_cached_tokens = False
-    assert (await router.post(chat(f"{TEXT} {words(8000, 'a')}"))).backend == sick.url
+    assert (await router.post(chat(f"{OTHER} {words(8000, 'a')}"))).backend == sick.url
     await more_probes(sick, 6)
     sick.always["generate"] = hang
     assert (await router.post(chat(f"{TEXT} {words(8000, 'b')}"))).backend == well.url
+    assert sick.count() == 2

@@ -43,6 +43,7 @@ class Route:
     roles: set[str] = field(default_factory=set)
     context_lengths: set[float] = field(default_factory=set)
     is_adapter: bool = False
+    reads_raw_pixels: bool = True  # all of them do
     has_pairs: bool = False  # engines that cannot serve alone
 
 
@@ -171,6 +172,7 @@ class Fleet:
             if not (ranks := [rank for rank in backend.ranks.values() if rank.available]):
                 continue
             route.roles.add(backend.role)
+            route.reads_raw_pixels &= backend.engine.reads_raw_pixels(backend.identity.version)
             route.has_pairs |= bool(backend.bootstrap)
             if backend.role == "encode":
                 route.encoders += ranks

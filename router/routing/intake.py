@@ -211,12 +211,8 @@ class Intake:
         return request
 
     async def _prepare_copies(self, job: Job, draft: Draft, edits: Edits) -> None:
-        decoder, body, request, caller = (
-            self._decoder,
-            job.body,
-            job.request,
-            job.sender.tenant.caller,
-        )
+        decoder, body, request = self._decoder, job.body, job.request
+        caller = job.sender.tenant.caller
         has_roles = bool(job.api) and (edits.has_encoders or edits.has_prefillers)
         # A role makes an engine accept them unasked, and vLLM 0.32 dies of a shape with no tensor.
         for part in draft.media if has_roles and not self._may_send_embeddings else ():
@@ -226,8 +222,9 @@ class Intake:
         images: dict[int, Image] = {}
         if decoder:
             body.on_release = lambda: decoder.release(images)
-            parts = await decoder.inline_files(draft, body.pieces, body.reserve, job.api is CHAT)
-            if job.api is CHAT:
+            decodes = job.api is CHAT and self._fleet.routes[request.model].reads_raw_pixels
+            parts = await decoder.inline_files(draft, body.pieces, body.reserve, decodes)
+            if decodes:
                 await decoder.load_images(draft, body.pieces, caller.uuid_namespace or "", images)
             # With names for images the body is small, and equal for every form of them.
             parts |= {at: [name_alone(image, draft.media[at])] for at, image in images.items()}

@@ -10,6 +10,7 @@ from router.engines.sglang.requests import (
     obeys_rank_header,
     parse_handover,
     prefill_fields,
+    reads_raw_pixels,
 )
 from router.engines.sglang.status import (
     CONFIG_PATH,

@@ -53,6 +53,10 @@ def diagnose(status: int, reply: bytes) -> Failure:
     return found
 
 
+def reads_raw_pixels(version: str | None) -> bool:
+    return True
+
+
 def obeys_rank_header(api: Api | None, version: str | None) -> bool:
     return True
 

@@ -18,6 +18,7 @@ from router.engines.vllm.status import (
     parse_cache_config,
     parse_metrics,
     rank_pin,
+    reads_raw_pixels,
     version,
 )
 

@@ -67,6 +67,11 @@ async def version(get: Get) -> str | None:
     return said.version.partition("+")[0] + (_RUST if said.rust_frontend_version else "")
 
 
+def reads_raw_pixels(version: str | None) -> bool:
+    """The Rust frontend knows no PPM."""
+    return not (version and version.endswith(_RUST))
+
+
 def rank_pin(version: str | None, position: int, number: int) -> str:
     """The Python frontend counts its own ranks, and the Rust one the whole deployment's."""
     return str(number if version and version.endswith(_RUST) else position)

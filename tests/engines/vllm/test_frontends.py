@@ -6,6 +6,7 @@ import pytest
 
 from router.engines.base import Failure
 from router.engines.vllm import diagnose
+from tests.support.images import image_file, image_part
 from tests.support.prompts import CHAT, RESPONSES, body_for, chat, words
 from tests.support.replies import answer
 from tests.support.waiting import eventually, more_probes
@@ -141,3 +142,11 @@ async def test_an_unknown_version_gets_all_that_it_proves(start_backend, start_r
     body = body_for(RESPONSES, words(100))
     replies = [await router.post(body, RESPONSES) for _ in range(2)]
     assert [(one.basis, one.predicted) for one in replies] == [("exact", 0), ("exact", 96)]
+
+
+async def test_with_frontend_decoding_it_gets_an_images_own_file(start_rust, start_router):
+    backend = await start_rust()
+    router = await start_router(backend, frontend_decoding=True)
+    body = chat([image_part(image_file(1))])
+    assert [(await router.post(body)).status for _ in range(2)] == [200, 200]
+    assert [seen.json for seen in backend.seen()] == [body, body]

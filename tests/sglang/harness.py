@@ -55,7 +55,7 @@ class Engine(Server):
     ) -> None:
         port = free_port()
         command: list[str | Path] = [install(SGLANG) / "python"]
-        command += [Path(__file__).with_name("run_sglang.py"), *_ON_A_CPU]
+        command += [Path(__file__).with_name("run_sglang.py"), "serve", *_ON_A_CPU]
         command += ["--model-path", stand_ins(SGLANG) / model, "--served-model-name", model]
         command += ["--host", "127.0.0.1", "--port", str(port), "--dp-size", str(ranks)]
         command += ["--context-length", "4096", "--max-total-tokens", "16384"]

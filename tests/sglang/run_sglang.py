@@ -1,4 +1,4 @@
-"""SGLang's server, from a wheel that has kernels only for GPUs. Runs in SGLang's environment.
+"""The `sglang` command, from a wheel that has kernels only for GPUs. Runs in SGLang's environment.
 
 On a CPU it computes with PyTorch alone, but still imports the names of its compiled kernels.
 """
@@ -6,7 +6,6 @@ On a CPU it computes with PyTorch alone, but still imports the names of its comp
 import gc
 import importlib.machinery
 import multiprocessing
-import runpy
 import sys
 import types
 from collections.abc import Callable
@@ -52,7 +51,8 @@ if __name__ == "__main__":
         bindings.VRAM_SEG = bindings.DRAM_SEG
 
     import sglang.srt.entrypoints.http_server  # noqa: F401 (the bulk of the imports)
+    from sglang.cli.main import main
 
     gc.freeze()
     gc.enable()
-    runpy.run_module("sglang.launch_server", run_name="__main__")
+    main()

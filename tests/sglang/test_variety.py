@@ -2,9 +2,10 @@
 
 from tests.sglang.harness import Engine
 from tests.vllm.checks import exact_traffic
+from tests.vllm.harness.models import VISION
 from tests.vllm.harness.process import fetch, running, wait_until
 from tests.vllm.harness.router import Router
-from tests.vllm.prompts import APIS, CHAT, COMPLETIONS
+from tests.vllm.prompts import APIS, CHAT, COMPLETIONS, IMAGE_APIS
 
 KEY = "engine-key-0123456789"
 
@@ -45,3 +46,19 @@ def test_an_engine_with_a_key_and_no_other_flag(connect, logs, prompts, tmp_path
         complete()
         assert complete().headers["x-warmroute-cached-tokens"] == "199"
     assert "Traceback" not in router.log.read_text()
+
+
+def test_images_hit_on_every_api_and_through_frontend_decoding(
+    start_router, connect, logs, prompts
+):
+    engine = Engine(logs / "vision.log", model=VISION.name)
+    with running(engine):
+        for decodes in ("false", "true"):
+            router = start_router(engine, WARMROUTE_FRONTEND_DECODING=decodes)
+            client = connect(router, VISION.name)
+            for api in IMAGE_APIS:
+                turn = [prompts.picture(), prompts.words(50)]
+                cold, warm = (client.ask(api, turn) for _ in range(2))
+
+                assert cold.predicted == 0 < warm.predicted
+                assert (warm.basis, warm.cached) == ("estimated", cold.prompt_tokens - 1)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from bench.rig.report import print_table
 from router.cache.backend import BackendCache
+from router.cache.events import BlockStored
 from router.cache.index import CacheIndex
 from router.engines.sglang import decode_batch
 from tests.support.radix import RadixCache
@@ -59,10 +60,29 @@ def main() -> None:
         tracemalloc.stop()
         if +cache.skipped or cache.table.blocks != engine.held:
             raise RuntimeError(f"the index holds {cache.table.blocks} of {engine.held} tokens")
+        stray = BlockStored([1], 2, [3], 1)
+        started = time.process_time()
+        cache.apply([stray], 0.0)
+        search_ms = 1000 * (time.process_time() - started)
         rows.append(
-            [name, f"{token_bytes:.1f} B", f"{16 * token_bytes:,.0f} B", f"{token_us:.2f} µs"]
+            [
+                name,
+                f"{token_bytes:.1f} B",
+                f"{16 * token_bytes:,.0f} B",
+                f"{token_us:.2f} µs",
+                f"{search_ms:.2f} ms",
+            ]
         )
-    print_table(["Table", "Memory per token", "Per 16 tokens", "To store and evict a token"], rows)
+    print_table(
+        [
+            "Table",
+            "Memory per token",
+            "Per 16 tokens",
+            "To store and evict a token",
+            "An unknown parent",
+        ],
+        rows,
+    )
 
 
 if __name__ == "__main__":

@@ -85,6 +85,11 @@ class RadixTable(BlockTable):
         if first and any(holding.states[first - 1 : first]):
             self._index(holding, first - 1)
 
+    def trim(self) -> None:
+        """No tier announces a block by its hash alone, so a removed one is of no more use."""
+        while self._untrimmed:
+            self._trim(next(iter(self._untrimmed)))
+
     def _index(self, holding: Holding, position: int) -> None:
         if block_hash := holding.hashes[position]:
             self._by_hash[block_hash] = holding.number

@@ -49,6 +49,27 @@ def test_it_holds_what_engines_hold_that_split_and_evict_nodes(seed, monkeypatch
     assert not any(+cache.skipped for _, cache in fleet)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_it_outlives_batches_that_are_lost_repeated_or_damaged(seed):
+    rng, index, engine, recent = random.Random(seed), CacheIndex(), RadixCache(300), [[1]]
+    cache = follower(index)
+    cache.capacity_blocks = 300
+    for _ in range(400):
+        earlier = rng.choice(recent[-8:])
+        recent.append(earlier[: rng.randint(0, 150)] + rng.choices(range(1, 9), k=40))
+        batch = bytearray(engine.serve(recent[-1])[1])
+        if rng.random() < 0.2:
+            batch[rng.randrange(len(batch))] = rng.randrange(256)
+        for _ in range(rng.choice([0, 1, 1, 1, 1, 2])):
+            cache.apply(decode_batch(bytes(batch)), 0.0)
+        if rng.random() < 0.1:
+            cache.vouch(prompt_of(recent[-1]).layout, 1)
+        assert 0 <= cache.table.blocks <= 400
+
+    cache.reset()
+    assert not cache.table.tree.root.branches
+
+
 def test_a_late_router_adopts_a_prefix_and_sees_it_go():
     index, engine, prefix = CacheIndex(), RadixCache(100), list(range(1, 61))
     engine.serve(prefix)

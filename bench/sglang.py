@@ -5,6 +5,7 @@ The hit rate is by the engines' own counters, since an engine with no flags repo
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 
 import click
@@ -31,7 +32,7 @@ PEERS = {
             "--policy=cache_aware",
             f"--cache-threshold={share}",
         )
-        for share in (0.3, 0.6, 0.9)
+        for share in (0.3, 0.5, 0.6, 0.7, 0.9)
     },
     "sglang-router `round_robin`": ("--policy=round_robin",),
 }
@@ -70,14 +71,17 @@ def _run(
 @click.option("--seeds", default=2)
 @click.option("--time-scale", default=1.0, help="Multiplies the length of each step.")
 @click.option("--workload", "workloads", multiple=True, help="By default, both.")
-def main(seeds: int, time_scale: float, workloads: Sequence[str]) -> None:
+@click.option("--router", "parts", multiple=True, help="Part of a name. By default, all.")
+def main(seeds: int, time_scale: float, workloads: Sequence[str], parts: Sequence[str]) -> None:
     """Compare warmroute and sglang-router on two real engines."""
     chosen = [one for one in TRAFFIC if not workloads or one.workload.name in workloads]
-    rates: dict[str, list[str]] = {name: [] for name in (FLAGGED, PLAIN, *PEERS)}
+    routers = [x for x in (FLAGGED, PLAIN, *PEERS) if not parts or any(one in x for one in parts)]
+    rates: dict[str, list[str]] = {name: [] for name in routers}
     flags = (f"--max-total-tokens={CACHE_TOKENS}", f"--context-length={CACHE_TOKENS}")
-    for names in ([FLAGGED], [PLAIN, *PEERS]):
+    for plain, group in groupby(routers, lambda name: name != FLAGGED):
+        names = list(group)
         with log_folder() as logs:
-            engines = [Engine(logs / f"{one}.log", *flags, plain=PLAIN in names) for one in "ab"]
+            engines = [Engine(logs / f"{one}.log", *flags, plain=plain) for one in "ab"]
             with running(*engines):
                 for traffic in chosen:
                     seeded = [

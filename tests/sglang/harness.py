@@ -28,6 +28,7 @@ SGLANG = Release(
     },
     engine="SGLang",
 )
+_ADMIN_KEY = "admin-0123456789"
 _ON_A_CPU = (
     *("--device", "cpu", "--dtype", "float32", "--grammar-backend", "none"),
     *("--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
@@ -59,7 +60,9 @@ class Engine(Server):
         command += ["--model-path", stand_ins(SGLANG) / model, "--served-model-name", model]
         command += ["--host", "127.0.0.1", "--port", str(port), "--dp-size", str(ranks)]
         command += ["--context-length", "4096", "--max-total-tokens", "16384"]
-        command += ["--max-running-requests", "32"]
+        command += ["--max-running-requests", "32", "--admin-api-key", _ADMIN_KEY]
+        # It insists on being told the cores of ranks that outnumber the NUMA nodes.
+        variables = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0-1"] * ranks), **(variables or {})}
         if not plain:
             events = {
                 "publisher": "zmq",
@@ -68,13 +71,11 @@ class Engine(Server):
                 "replay_endpoint": f"tcp://127.0.0.1:{free_port(ranks)}",
             }
             command += ["--enable-cache-report", "--kv-events-config", json.dumps(events)]
-        super().__init__(
-            [*command, *flags], SGLANG.environment() | {**(variables or {})}, port, log
-        )
+        super().__init__([*command, *flags], SGLANG.environment() | variables, port, log)
 
     def command(self, path: str, body: object = None) -> None:
         """POST to one of the engine's admin routes, such as `/pause_generation`."""
-        reply = fetch(self.url + path, body or {})
+        reply = fetch(self.url + path, body or {}, _ADMIN_KEY)
         if reply.status != 200:
             raise RuntimeError(f"{self.url}{path}: HTTP {reply.status} {reply.body!r}")
 

@@ -30,7 +30,9 @@ def test_each_data_parallel_rank_is_a_target(start_router, connect, logs, prompt
 
 def test_an_engine_with_a_key_and_no_other_flag(connect, logs, prompts, tmp_path):
     engine = Engine(logs / "plain.log", "--api-key", KEY, plain=True)
-    router = Router([engine], tmp_path / "router.log")
+    router = Router(
+        [engine], tmp_path / "router.log", variables={"WARMROUTE_RENDER_MODE": "always"}
+    )
     with running(engine), running(router):
         client, text = connect(router, api_key=KEY), prompts.words(200)
         assert router.backends()[0]["engine_name"] == "SGLang"

@@ -169,8 +169,9 @@ class BackendCache:
         limit = int(self.capacity_blocks * (1.25 if self.follows_events else self.history_share))
         if table.blocks > limit:
             table.shrink_to(limit)
-        if table.places > (most := 2 * max(limit, self.capacity_blocks)):
-            table.drop_fragments(most)
+        most_places = 2 * (self.capacity_blocks if self.follows_events else limit)
+        if table.places > most_places:
+            table.drop_fragments(most_places)
 
     def expire(self, now: float) -> None:
         self.orphans.expire(now)

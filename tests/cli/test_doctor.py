@@ -24,13 +24,14 @@ async def test_warnings_leave_the_status_at_zero(start_backend):
 
 
 async def test_a_failure_gives_status_1_and_json_names_the_cure(start_backend):
-    backend = await start_backend(events=False)
+    backend = await start_backend()
+    backend.caches = False
     result = await run("--backend", backend.url, "--json")
     report = json.loads(result.stdout)
     [failure] = [one for one in report["findings"] if one["status"] == "failure"]
     assert (result.exit_code, report["ok"]) == (1, False)
-    assert (failure["check"], failure["subject"]) == ("events", backend.url)
-    assert "--kv-events-config" in failure["cure"]
+    assert (failure["check"], failure["subject"]) == ("cache", backend.url)
+    assert "--enable-prefix-caching" in failure["cure"]
 
 
 async def test_what_a_server_says_cannot_steer_the_terminal(start_backend):

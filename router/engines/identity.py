@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -132,14 +132,15 @@ def parse_models(reply: bytes) -> list[ModelCard]:
     return listed.data if listed else []
 
 
-def merge_listings(listings: Iterable[bytes]) -> bytes:
-    """One reply to /v1/models, with all that the first to list each model said of it."""
+def merge_listings(listings: Iterable[tuple[bytes, Set[str]]]) -> bytes:
+    """One reply to /v1/models, with all that the first to list each model said of it.
+
+    Each comes with its names, if they are known, so that one that adds none is not parsed.
+    """
     union: dict[str, msgspec.Raw] = {}
-    for listing in listings:
-        names = [card.id for card in parse_models(listing)]
-        if not union.keys() >= set(names):
+    for listing, known in listings:
+        if not (known and union.keys() >= known) and (cards := parse_models(listing)):
             whole = msgspec.json.decode(listing, type=_Listing).data
-            union |= {
-                name: one for name, one in zip(names, whole, strict=True) if name not in union
-            }
+            for card, entry in zip(cards, whole, strict=True):
+                union.setdefault(card.id, entry)
     return msgspec.json.encode({"object": "list", "data": list(union.values())})

@@ -69,7 +69,7 @@ class Proxy:
 
     async def _dispatch(self, client: web.BaseRequest) -> web.StreamResponse:
         route = path = client.rel_url.raw_path
-        if stored := STORED_RESPONSE.fullmatch(path):
+        if path not in APIS and (stored := STORED_RESPONSE.fullmatch(path)):
             route = _STORED + (stored[2] or "")
         elif self.decoder and path.startswith(PIXEL_ROUTE):
             route = _PIXELS
@@ -174,7 +174,8 @@ class Proxy:
         await self.refresh_models()
         if not any(one.usable for one in self.fleet.backends.values()):
             raise ApiError(503, "no_backend", "No backend is available.")
-        listings = [one.listing for one in await self.tenants.accepting(sender) if one.usable]
+        backends = [one for one in await self.tenants.accepting(sender) if one.usable]
+        listings = [(one.listing, one.identity.cards.keys()) for one in backends]
         return web.json_response(body=merge_listings(listings))
 
     async def health(self, client: web.BaseRequest, route: str) -> web.Response:

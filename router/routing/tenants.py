@@ -1,5 +1,6 @@
 """Who is calling, and which headers go on to the engine in their name."""
 
+import functools
 import hashlib
 import secrets
 from collections.abc import Mapping
@@ -31,6 +32,7 @@ class Tenants:
         self._backend_headers = settings.backend_headers
         self._may_steer = settings.allow_engine_fields
         self._secret = secrets.token_bytes(32)
+        self._by_key = functools.lru_cache(1024)(self._anonymous)
         # By digest, so that the time of a look-up says nothing of the keys.
         self._tenants = {
             _fingerprint(tenant.api_key.get_secret_value()): Tenant(
@@ -48,6 +50,12 @@ class Tenants:
         group = f"group {tenant.cache_group}" if tenant.cache_group else owner
         return Caller(self._scope(group), group, self._may_steer, cache_group=group, owner=owner)
 
+    def _anonymous(self, fingerprint: bytes, is_checked: bool) -> Tenant:
+        """The engines judge its credentials, so what one key has rendered is no use to another."""
+        name = f"key {fingerprint.hex()}"
+        own = name if is_checked else None
+        return Tenant("", None, Caller(self._scope(name), own, self._may_steer, owner=own))
+
     def _scope(self, name: str) -> int:
         text = name.encode(errors="backslashreplace")
         return int.from_bytes(hashlib.blake2b(text, key=self._secret, digest_size=16).digest())
@@ -60,10 +68,7 @@ class Tenants:
             headers.get("x-api-key", "").strip(),
         )
         if not self._tenants:
-            # The engines judge its credentials, so what one key has rendered is no use to another.
-            name = f"key {_fingerprint(keys[0] or keys[1]).hex()}"
-            own = name if self._fleet.keyed else None
-            return Tenant("", None, Caller(self._scope(name), own, self._may_steer, owner=own))
+            return self._by_key(_fingerprint(keys[0] or keys[1]), bool(self._fleet.keyed))
         for key in filter(None, keys):
             if tenant := self._tenants.get(_fingerprint(key)):
                 return tenant

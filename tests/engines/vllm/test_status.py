@@ -102,7 +102,7 @@ async def test_versions_and_model_cards():
         "0.32.0",
         {"lora": ModelCard("lora", "/lora", "base")},
     )
-    assert json.loads(merge_listings([page, page]))["data"] == [card]
+    assert json.loads(merge_listings([(page, set())] * 2))["data"] == [card]
 
 
 @pytest.mark.parametrize(

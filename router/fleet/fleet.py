@@ -139,7 +139,7 @@ class Fleet:
         if model in self._unlisted:
             group, refusing = self._unlisted[model]
             alike = [one for one in backends if one.group == group and one.url not in refusing]
-            listing = list(dict.fromkeys(listing + alike))
+            listing = list(dict.fromkeys([*listing, *filter(self.may_try_unlisted, alike)]))
         return listing or [one for one in backends if not one.identity.cards]
 
     def may_be_unlisted(self, model: str) -> bool:

@@ -60,6 +60,20 @@ async def test_another_name_reaches_it_only_if_no_other_model_is_served(
     assert (await alone.post(body)).status == 200
 
 
+async def test_another_name_stops_reaching_it_once_another_model_is_served(
+    start_sglang, start_backend, start_router
+):
+    sglang, vllm = await start_sglang(model="s"), await start_backend()
+    router, other = await start_router(sglang), chat("Hi") | {"model": "default"}
+    assert [(await router.post(body)).status for body in (chat("Hi"), other)] == [200, 200]
+
+    await router.keep(sglang, vllm)
+    await eventually(lambda: router.state(vllm, "healthy"))
+
+    assert {(await router.post(chat(words(40, n)))).backend for n in range(8)} == {vllm.url}
+    assert (await router.post(other)).status == 404
+
+
 async def test_readiness_and_load_cost_it_no_token(start_sglang, start_router):
     sglang = await start_sglang()
     router = await start_router(sglang)

@@ -157,9 +157,11 @@ class Backend:
         self.update(changed)
 
     def set_keyed_listing(self, listing: bytes) -> None:
-        before, self.listing = self.max_model_len, listing
-        self._read_cards(parse_models(listing))
-        self.update(self.max_model_len != before)
+        before, self.listing = (self.max_model_len, self.served_name), listing
+        self._read_cards(cards := parse_models(listing))
+        if not self.engine.REFUSES_UNKNOWN_MODELS:  # so it would answer for other engines' models
+            self.served_name = next((x.id for x in cards if not x.parent), self.served_name)
+        self.update((self.max_model_len, self.served_name) != before)
 
     def _read_cards(self, cards: Collection[ModelCard]) -> None:
         lengths = (card.max_model_len for card in cards if not card.parent)

@@ -140,7 +140,12 @@ class Fleet:
             group, refusing = self._unlisted[model]
             alike = [one for one in backends if one.group == group and one.url not in refusing]
             listing = list(dict.fromkeys([*listing, *filter(self.may_try_unlisted, alike)]))
-        return listing or [one for one in backends if not one.identity.cards]
+        return listing or [
+            one
+            for one in backends
+            if not one.identity.cards
+            and (self.may_try_unlisted(one) or model.startswith(f"{one.served_name}:"))
+        ]
 
     def may_be_unlisted(self, model: str) -> bool:
         """A LoRA resolver loads an adapter on first use, and only then does the engine list it."""
@@ -148,7 +153,7 @@ class Fleet:
 
     def may_try_unlisted(self, backend: Backend) -> bool:
         """One that takes any name would answer for another model's misspelt one."""
-        return backend.engine.REFUSES_UNKNOWN_MODELS or len(self._base_models) == 1
+        return backend.engine.REFUSES_UNKNOWN_MODELS or len(self._base_models) <= 1
 
     @cached_property
     def _base_models(self) -> set[str]:

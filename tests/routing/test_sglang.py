@@ -74,6 +74,24 @@ async def test_another_name_stops_reaching_it_once_another_model_is_served(
     assert (await router.post(other)).status == 404
 
 
+async def test_those_with_keys_answer_only_for_their_own_models(start_sglang, start_router):
+    engines = {name: await start_sglang(model=name, api_key="key") for name in "st"}
+    router, key = await start_router(*engines.values()), {"Authorization": "Bearer key"}
+
+    async def post(model, number=0):
+        return await router.post(chat(words(40, number)) | {"model": model}, headers=key)
+
+    for model in "s", "t", "s:adapter":
+        assert {(await post(model, n)).backend for n in range(8)} == {engines[model[0]].url}
+    assert (await post("misspelt")).status == 404
+
+
+async def test_one_with_a_key_takes_any_name_if_it_is_alone(start_sglang, start_router):
+    router = await start_router(await start_sglang(model="s", api_key="key"))
+
+    assert (await router.post(chat("Hi"), headers={"Authorization": "Bearer key"})).status == 200
+
+
 async def test_readiness_and_load_cost_it_no_token(start_sglang, start_router):
     sglang = await start_sglang()
     router = await start_router(sglang)

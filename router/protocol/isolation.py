@@ -19,6 +19,9 @@ def isolating_fields(
     changes = {}
     if cache_group is not None and path not in TOKENIZING:
         changes["cache_salt"] = _digest(cache_group, _name(fields, "cache_salt"))[:32]
+    # When a client leaves, SGLang aborts every request whose id begins with that client's.
+    if rid := _name(fields, "rid"):
+        changes["rid"] = owned_id(rid, owner)
     if path == RESPONSES.path:
         chosen = _name(fields, "request_id") or f"resp_{secrets.token_hex(12)}"
         changes["request_id"] = owned_id(chosen, owner)

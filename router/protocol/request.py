@@ -56,6 +56,7 @@ _SAMPLING = frozenset(
         *("stream", "stream_options", "user", "metadata", "request_id", "priority", "store"),
         *("session_id", "prompt_cache_key", "mm_payload", "return_mm_kwargs"),
         *("client_metadata", "prompt_cache_retention", "safety_identifier", "service_tier"),
+        "rid",
     }
 )
 _OPTIONS = frozenset({"stream", "n", "use_beam_search", "priority", *_OUTPUT_LIMITS})

@@ -92,6 +92,21 @@ async def test_one_with_a_key_takes_any_name_if_it_is_alone(start_sglang, start_
     assert (await router.post(chat("Hi"), headers={"Authorization": "Bearer key"})).status == 200
 
 
+async def test_no_tenants_rid_begins_anothers(start_sglang, start_router):
+    sglang, tenants = await start_sglang(), {name: {"api_key": name * 20} for name in "ab"}
+    router = await start_router(sglang, tenants=tenants)
+
+    async def post(name, rid):
+        key = {"Authorization": f"Bearer {name * 20}"}
+        return (await router.post(chat("Hi") | {"rid": rid}, headers=key)).status
+
+    assert [await post("a", "job-1"), await post("b", "job"), await post("b", "job-1")] == [200] * 3
+    assert await post("b", ["job"]) == 400
+    first, *others = (seen.json["rid"] for seen in sglang.seen())
+    assert first.startswith("job-1")
+    assert not any(first.startswith(one) for one in others)
+
+
 async def test_readiness_and_load_cost_it_no_token(start_sglang, start_router):
     sglang = await start_sglang()
     router = await start_router(sglang)

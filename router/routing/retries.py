@@ -115,6 +115,10 @@ class Retries:
         if status == 501 and Failure.NO_ROUTE in failure:  # another frontend may have it
             fault = Fault(plan.rank, "no_route", "it lacks the route")
             return fault if self._others(plan, fault) else None
+        if status == 404 and backend.identity.needs_key and request.model not in backend.adapters:
+            fault = Fault(plan.rank, "model_gone", "it does not serve the model")
+            listers = (x for x in self._others(plan, fault) if request.model in x.backend.adapters)
+            return fault if any(listers) and not request.stored_id else None
         if status == 404 and request.model and backend.identity.cards and not job.owner:
             if request.model in backend.identity.cards:
                 await self._refresh_models(backend)

@@ -156,3 +156,14 @@ async def test_a_misspelt_name_costs_a_few_tries_and_harms_no_engine(start_backe
     assert not any(one.count("render") for one in backends)
     assert await router.metric("replies_total", outcome="backend_error") == 0
     await router.drained()
+
+
+async def test_an_adapter_is_found_among_engines_that_check_keys(start_backend, start_router):
+    backends = [await start_backend(api_key="key") for _ in range(3)]
+    backends[1].adapters = ["a"]
+    router, key = await start_router(*backends), {"Authorization": "Bearer key"}
+
+    replies = [await router.post(chat(words(40, n), model="a"), headers=key) for n in range(8)]
+
+    assert {(reply.status, reply.backend) for reply in replies} == {(200, backends[1].url)}
+    assert (await router.post(chat(model="misspelt"), headers=key)).status == 404

@@ -13,6 +13,7 @@ from router.engines import sglang, vllm
 from router.engines.base import Engine, Fingerprint, Get, decode_page, is_server_error, remembering
 
 RANK_HEADERS = {vllm.RANK_HEADER, sglang.RANK_HEADER}
+STEERING_HEADERS = sglang.STEERING_HEADERS
 
 
 class ModelCard(msgspec.Struct, frozen=True):

@@ -65,6 +65,7 @@ class Fleet:
         self._index = index
         # Names that an engine served before it listed them: its group, and who has refused them.
         self._unlisted: LRUCache[str, tuple[Group, set[str]]] = LRUCache(MAX_UNLISTED)
+        self._departed_models: set[str] = set()
 
     def keep(self, members: Iterable[BackendSettings]) -> None:
         """Makes these the servers. Of two entries for one the later counts."""
@@ -78,6 +79,8 @@ class Fleet:
             if server.settings != member:
                 server.settings = member
                 server.recheck.set()
+        for url in self.backends.keys() - backends.keys():
+            self._departed_models.update(self.backends[url].model_names[:1])
         self.backends, self.render_servers = backends, render_servers
         self._forget()
 
@@ -139,21 +142,25 @@ class Fleet:
         if model in self._unlisted:
             group, refusing = self._unlisted[model]
             alike = [one for one in backends if one.group == group and one.url not in refusing]
-            listing = list(dict.fromkeys([*listing, *filter(self.may_try_unlisted, alike)]))
+            listing = listing + [
+                one for one in alike if one not in listing and self.may_try_unlisted(one, model)
+            ]
         return listing or [
             one
             for one in backends
             if not one.identity.cards
-            and (self.may_try_unlisted(one) or model.startswith(f"{one.served_name}:"))
+            and (self.may_try_unlisted(one, model) or model.startswith(f"{one.served_name}:"))
         ]
 
     def may_be_unlisted(self, model: str) -> bool:
         """A LoRA resolver loads an adapter on first use, and only then does the engine list it."""
         return all(model in one.adapters for one in self.by_model.get(model, ()))
 
-    def may_try_unlisted(self, backend: Backend) -> bool:
-        """One that takes any name would answer for another model's misspelt one."""
-        return backend.engine.REFUSES_UNKNOWN_MODELS or len(self._base_models) <= 1
+    def may_try_unlisted(self, backend: Backend, model: str | None) -> bool:
+        """One that takes any name would answer for another model, which is misspelt or absent."""
+        if backend.engine.REFUSES_UNKNOWN_MODELS:
+            return True
+        return len(self._base_models) <= 1 and model not in self._departed_models
 
     @cached_property
     def _base_models(self) -> set[str]:

@@ -40,7 +40,8 @@ from router.protocol.prompt import (
 ENGINE_FIELDS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
 # SGLang's: a host to dial, another request's cache to collect, and ranks.
 ENGINE_FIELDS |= {"bootstrap_host", "bootstrap_port", "bootstrap_room", "routed_dp_rank"}
-ENGINE_FIELDS |= {"disagg_prefill_dp_rank"}
+ENGINE_FIELDS |= {"disagg_prefill_dp_rank", "supernode_peer"}
+_EXTRAS = frozenset({"vllm_xargs", "custom_params"})  # objects that may hold them too
 
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _LOGPROBS = ("logprobs", "top_logprobs")
@@ -266,11 +267,12 @@ def _digest(path: str, fields: Fields, scope: int) -> int:
 
 def _check_engine_fields(fields: Fields, caller: Caller) -> bool:
     """Whether the request uses one of them."""
-    if ENGINE_FIELDS.isdisjoint(fields) and "vllm_xargs" not in fields:
+    if ENGINE_FIELDS.isdisjoint(fields) and _EXTRAS.isdisjoint(fields):
         return False
     used = [name for name in ENGINE_FIELDS if is_set(fields, name)]
-    extras = object_of(fields, "vllm_xargs")
-    used += [f"vllm_xargs.{name}" for name in ENGINE_FIELDS if is_set(extras, name)]
+    for outer in _EXTRAS.intersection(fields):
+        extras = object_of(fields, outer)
+        used += [f"{outer}.{name}" for name in ENGINE_FIELDS if is_set(extras, name)]
     if used and not caller.may_steer_engines:
         name = min(used)
         raise ApiError(400, "refused_field", f"This router does not accept `{name}`.", name)

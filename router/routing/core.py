@@ -114,7 +114,8 @@ class Core:
             ranks = [rank for rank in ranks if rank.backend is job.owner]
         if route.settings.prefix_lm and ranks and job.api and job.request.outline().media_at:
             ranks = self._fitting(job, ranks)
-        prompts = self._prompts(job) if len(route.context_lengths) > 1 and job.render else None
+        is_mixed = len(route.context_lengths) > 1 and job.request.path in GENERATING
+        prompts = self._prompts(job) if is_mixed else None
         if prompts and are_counted(prompts):  # else a shorter one is still worth a try, as the last
             ranks, prompts = with_room(ranks, job.request, prompts), None
         if faults:
@@ -163,14 +164,14 @@ class Core:
 
     def _first_choices(self, job: Job, prompts: Prompts) -> list[Rank]:
         """Where the job may start. Raises ApiError if that is nowhere."""
-        ranks = self.usable(job, job.faults)
+        ranks, model = self.usable(job, job.faults), job.request.model
         if job.is_unlisted:
-            ranks = [rank for rank in ranks if self._fleet.may_try_unlisted(rank.backend)]
+            ranks = [rank for rank in ranks if self._fleet.may_try_unlisted(rank.backend, model)]
             ranks = _likeliest_to_serve(ranks, job.refusing_model)
         if ranks:
             return self._with_a_slot(job, self._by_role(job, ranks, prompts))
         if job.is_unlisted and (job.refusing_model or not job.faults):
-            raise self._fleet.why_unrouted(job.request.model)
+            raise self._fleet.why_unrouted(model)
         raise last_error(job.faults)
 
     def _by_role(self, job: Job, ranks: list[Rank], prompts: Prompts) -> list[Rank]:

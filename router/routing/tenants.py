@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from multidict import CIMultiDict
 
-from router.engines.identity import RANK_HEADERS
+from router.engines.identity import RANK_HEADERS, STEERING_HEADERS
 from router.fleet.backend import Backend
 from router.fleet.fleet import Fleet
 from router.protocol.apis import FORM_PASS_THROUGH, JSON_PASS_THROUGH, TOKENIZING
@@ -84,6 +84,9 @@ class Tenants:
         sender.needs_salt = len(self._cache_groups) > 1 and path in _OTHER_INFERENCE
         for name in (*_NOT_FORWARDED, *KEY_HEADERS) if self._tenants else _NOT_FORWARDED:
             received.popall(name, None)
+        if not self._may_steer:
+            for name in [one for one in received if one.lower().startswith(STEERING_HEADERS)]:
+                received.popall(name, None)
         received.update(self._backend_headers)
         if self._fleet.keyed and path.startswith(_GUARDED_ROUTES):
             await self.prove(sender, None)

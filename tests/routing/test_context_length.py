@@ -31,6 +31,12 @@ async def test_a_long_prompt_is_rendered_and_served_where_it_fits(start_router, 
     assert (small.count(), small.count("render")) == (0, 0)
 
 
+async def test_a_route_with_no_layout_leaves_room_for_the_reply(start_router, small, large):
+    router, body = await start_router(small, large), chat("Hi", max_tokens=SMALL)
+    replies = [await router.post(body, "/cohere/v2/chat") for _ in range(4)]
+    assert {reply.backend for reply in replies} == {large.url}
+
+
 async def test_short_prompts_use_both(start_router, small, large):
     router = await start_router(small, large, mode="always")
     replies = [await router.post(chat(words(50, seed))) for seed in "abcd"]

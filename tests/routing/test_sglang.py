@@ -74,6 +74,32 @@ async def test_another_name_stops_reaching_it_once_another_model_is_served(
     assert (await router.post(other)).status == 404
 
 
+async def test_it_does_not_answer_for_a_model_whose_engines_have_left(
+    start_sglang, start_backend, start_router
+):
+    sglang, vllm = await start_sglang(model="s"), await start_backend()
+    router = await start_router(sglang, vllm)
+
+    await router.keep(sglang)
+
+    assert (await router.post(chat("Hi"))).status == 404
+    assert (await router.post(chat("Hi") | {"model": "default"})).status == 200
+
+
+async def test_a_client_cannot_steer_it_by_headers_or_custom_params(start_sglang, start_router):
+    sglang = await start_sglang()
+    router = await start_router(sglang)
+    steering = {"X-Override-Rid": "other", "x-override-priority": "9", "X-Sgl-Supernode-Peer": "a"}
+
+    passed = await router.post(chat("Hi"), headers=steering | {"X-Own": "1"})
+    refused = await router.post(chat("Hi") | {"custom_params": {"supernode_peer": "a"}})
+
+    assert (passed.status, refused.status) == (200, 400)
+    names = {name.lower() for name in sglang.seen()[0].headers}
+    assert "x-own" in names
+    assert names.isdisjoint(map(str.lower, steering))
+
+
 async def test_those_with_keys_answer_only_for_their_own_models(start_sglang, start_router):
     engines = {name: await start_sglang(model=name, api_key="key") for name in "st"}
     router, key = await start_router(*engines.values()), {"Authorization": "Bearer key"}

@@ -38,6 +38,8 @@ FLAGS: Mapping[str, str] = {
 }
 _SAME_SETUP = "give the replicas of a model the same SGLang version, tokenizer and chat template"
 _NO_ENCODERS = "is SGLang, whose encoders this router does not use: take the role encode away."
+# The starts of headers that replace fields which the router refuses or sets, or name a cache peer.
+STEERING_HEADERS = ("x-override-", "x-sgl-supernode-peer")
 ADVICE: Mapping[str, str] = {
     "caching": "caches nothing: remove --disable-radix-cache.",
     "event socket": "names {} for KV events, but nothing answers there. {}",

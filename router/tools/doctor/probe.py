@@ -202,7 +202,7 @@ class Probe:
         elif not warm.cached_tokens:
             cure = (
                 "Name each engine by its own address, not by a load balancer's. If its cache is "
-                "full, raise --gpu-memory-utilization."
+                "full, give the cache more memory."
             )
             report.fail("probe", subject, figures, cure)
         elif cause not in (None, "engine_rule"):

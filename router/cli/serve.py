@@ -60,7 +60,7 @@ async def _serve(settings: Settings) -> None:
             "https" if settings.tls.cert_file else "http",
             *(settings.host, router.main.port, settings.admin_host, router.admin.port),
         )
-        log.info("Client keys: %s", ", ".join(settings.tenants) or "none set, so it checks none")
+        log.info("Tenants: %s", ", ".join(settings.tenants) or "none, so only engines check keys")
         await signals.get()
         log.info(
             "Draining %d requests; signal again to cut them", router.metrics.stats.open_requests

@@ -113,7 +113,7 @@ class Engine(Protocol):
     REFUSES_UNKNOWN_MODELS: bool  # else its own model answers under any name
     HAS_RADIX_CACHE: bool  # see cache/radix.py
     KEEPS_MEDIA: bool  # so that it can be sent a `uuid` alone
-    SALTS_EVERY_ROUTE: bool  # else it takes `cache_salt` only on the generation APIs
+    SALTS_JSON_ROUTES: bool  # else it takes `cache_salt` only on the generation APIs
     ADVICE: Mapping[str, str]  # a warning with its cure, by topic
     FLAGS: Mapping[str, str]  # the one that gives the best level of "layouts", "cache" and "checks"
 

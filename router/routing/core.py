@@ -12,7 +12,7 @@ from router.layout.resolver import Lookup
 from router.policy.demand import Demand
 from router.policy.dispatcher import Booking, Dispatcher, Offer, QueueFullError
 from router.policy.target import EngineReport
-from router.protocol.apis import GENERATING, TOKENIZING
+from router.protocol.apis import GENERATING, JSON_PASS_THROUGH, TOKENIZING
 from router.protocol.errors import ApiError
 from router.protocol.prompt import Prompt
 from router.routing.context import are_counted, longer_than_refused, with_room
@@ -240,7 +240,10 @@ def _likeliest_to_serve(ranks: list[Rank], refusing: list[Backend]) -> list[Rank
 
 def _isolating(ranks: list[Rank], path: str) -> list[Rank]:
     """Raises ApiError."""
-    if safe := [x for x in ranks if x.backend.engine.SALTS_EVERY_ROUTE or not x.cache.enabled]:
+    is_json = path in JSON_PASS_THROUGH  # no engine takes a salt with speech
+    if safe := [
+        x for x in ranks if (is_json and x.backend.engine.SALTS_JSON_ROUTES) or not x.cache.enabled
+    ]:
         return safe
     message = f"{ranks[0].backend.engine.NAME} cannot keep tenants' caches apart on {path}."
     raise ApiError(403, "no_route", f"{message} Serve it from engines with no prefix cache.")

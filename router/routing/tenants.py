@@ -10,7 +10,7 @@ from multidict import CIMultiDict
 from router.engines.identity import RANK_HEADERS, STEERING_HEADERS
 from router.fleet.backend import Backend
 from router.fleet.fleet import Fleet
-from router.protocol.apis import FORM_PASS_THROUGH, JSON_PASS_THROUGH, TOKENIZING
+from router.protocol.apis import FORM_PASS_THROUGH, JSON_PASS_THROUGH, REALTIME, TOKENIZING
 from router.protocol.errors import ApiError
 from router.protocol.isolation import UNSALTED
 from router.protocol.request import Caller
@@ -19,7 +19,7 @@ from router.routing.keys import KEY_HEADERS, Keys
 from router.settings import Settings, TenantSettings
 from router.upstream import end_to_end
 
-_OTHER_INFERENCE = {*JSON_PASS_THROUGH, *FORM_PASS_THROUGH} - {*TOKENIZING}
+_OTHER_INFERENCE = {*JSON_PASS_THROUGH, *FORM_PASS_THROUGH, REALTIME} - {*TOKENIZING}
 _NOT_FORWARDED = ("Host", "Content-Length", "Expect", *RANK_HEADERS)
 # Engines ask for no key on any other route, such as /tokenize or /score.
 _GUARDED_ROUTES = ("/v1", "/v2", "/cohere")

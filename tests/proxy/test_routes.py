@@ -72,6 +72,20 @@ async def test_a_route_that_runs_the_model_is_salted_or_refused(start_backend, s
             assert (replies[0].status, len(salts)) == (200, 2), path
 
 
+async def test_speech_goes_only_where_tenants_cannot_share_a_cache(start_backend, start_router):
+    caching, plain = await start_backend(), await start_backend()
+    plain.caches = False
+    router, key = await start_router(caching, plain, tenants=TENANTS), {"x-api-key": "the-key-of-a"}
+    path = "/v1/audio/transcriptions"
+
+    assert {(await router.post(b"audio", path, key)).backend for _ in range(4)} == {plain.url}
+    await router.keep(caching)
+    assert (await router.post(b"audio", path, key)).status == 403
+    with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
+        await router.http.ws_connect(router.url + "/v1/realtime", headers=key)
+    assert caching.count("other") == 0
+
+
 async def test_tenants_that_share_one_cache_need_no_salt(start_backend, start_router):
     tenants = {name: {**one, "cache_group": "all"} for name, one in TENANTS.items()}
     router = await start_router(await start_backend(), tenants=tenants)

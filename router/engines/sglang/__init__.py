@@ -30,7 +30,7 @@ READY_PATH = "/ready"  # /health generates a token, and takes a second at the le
 REFUSES_UNKNOWN_MODELS = False
 HAS_RADIX_CACHE = True
 KEEPS_MEDIA = False
-SALTS_EVERY_ROUTE = False
+SALTS_JSON_ROUTES = False
 FLAGS: Mapping[str, str] = {
     "cache": """--kv-events-config '{"publisher": "zmq", "endpoint": "tcp://*:5557", """
     """"replay_endpoint": "tcp://*:5657"}'""",

@@ -29,7 +29,7 @@ METRICS_PATH = CONFIG_PATH = "/metrics"
 REFUSES_UNKNOWN_MODELS = True
 HAS_RADIX_CACHE = False
 KEEPS_MEDIA = True
-SALTS_EVERY_ROUTE = True
+SALTS_JSON_ROUTES = True
 FLAGS: Mapping[str, str] = {
     "layouts": "--enable-scale-out",
     "cache": """--kv-events-config '{"enable_kv_cache_events": true, "endpoint": "tcp://*:5557", """

@@ -6,6 +6,7 @@ it. So the session starts on any engine that has the route, and moves if that me
 
 import asyncio
 import contextlib
+import dataclasses
 from collections.abc import Coroutine
 from dataclasses import dataclass
 
@@ -109,7 +110,7 @@ class Realtime:
     ) -> tuple[Plan, aiohttp.ClientWebSocketResponse]:
         """`stack` ends both. Raises ApiError."""
         request = Request(client.rel_url.raw_path, {}, sender.tenant.caller.scope, model)
-        sender = Sender(sender.tenant, sender.headers, set(sender.refused_by))
+        sender = dataclasses.replace(sender, refused_by=set(sender.refused_by))
         job = Job(request, None, sender, Body(self.intake.memory), trace)
         if sender.refused_by:
             await self.tenants.prove(sender, model)

@@ -42,7 +42,7 @@ _SHARED = (
     "In --kv-events-config give each engine ports of its own, as tcp://*:PORT, and publish a "
     "container's under the same numbers. If these URLs are one engine, name it once."
 )
-_CANARY = b'{"prompt":"Hi","max_tokens":1}'
+CANARY = b'{"prompt":"Hi","max_tokens":1}'
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +121,7 @@ class Monitor:
         headers |= {backend.engine.RANK_HEADER: rank.pin} if rank.pin else {}
         try:
             status, reply = await self._upstream.fetch(
-                backend.url, COMPLETIONS.path, headers, [_CANARY], timeout_s
+                backend.url, COMPLETIONS.path, headers, [CANARY], timeout_s
             )
         except TimeoutError:
             raise

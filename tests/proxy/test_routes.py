@@ -183,5 +183,6 @@ async def test_models_are_listed_while_the_first_backend_is_down(start_backend, 
     a, b = await start_backend(model="gone"), await start_backend()
     router = await start_router(a, b)
     await a.stop()
+    await eventually(lambda: router.state(a, "healthy"), False)
     reply = await router.get("/v1/models")
     assert (reply.status, [card["id"] for card in reply.json["data"]]) == (200, [MODEL])

@@ -111,7 +111,7 @@ class TestCombinedEngines:
 
     def test_an_engine_with_none_of_the_flags_is_given_all_three(self, doctor, fleet):
         verdict = doctor(fleet.bare, backend_api_key=KEY)
-        assert verdict.problems() == {"render": "failure", "events": "failure", "usage": "warning"}
+        assert verdict.problems() == dict.fromkeys(("render", "events", "usage"), "warning")
         assert "--enable-scale-out" in verdict.text("render")
         assert "--kv-events-config" in verdict.text("events")
         assert "--enable-prompt-tokens-details" in verdict.text("usage")

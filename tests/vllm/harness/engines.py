@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from router.fleet.monitor import CANARY
 from tests.vllm.harness.install import ENGINE, NEWER, SCRIPTS, Release, install
 from tests.vllm.harness.models import Model
 from tests.vllm.harness.process import Server, fetch, free_port
@@ -99,9 +100,13 @@ class Engine(VllmServer):
         self.block_size = block_size
 
     def posts_received(self) -> list[tuple[str, bytes]]:
-        """The path and body of every POST so far, as recorded inside the engine."""
-        posts = map(json.loads, self._tap.read_text().splitlines())
-        return [(path, base64.b64decode(body)) for path, body in posts]
+        """The path and body of every POST so far, as recorded inside the engine.
+
+        Canaries are left out, since a router sends one whenever the machine is slow.
+        """
+        lines = map(json.loads, self._tap.read_text().splitlines())
+        posts = [(path, base64.b64decode(body)) for path, body in lines]
+        return [post for post in posts if post[1] != CANARY]
 
     def command(self, path: str, body: object = None) -> None:
         """POST to one of the engine's admin routes, such as `/reset_prefix_cache`."""

@@ -76,7 +76,10 @@ async def test_figures_follow_the_traffic(start_engine, start_router, open_page)
     decision += [str(tokens), str(hit), f"✓ {hit}", "ok"]
     await expect(cells(page, "#decisions", "again")).to_contain_text(decision)
     await expect(cells(page, "#backends", first.backend)).to_have_text(
-        [first.backend, "up", "live", "0", "0", "0", "0%", str(hit), "1", f"{hit / tokens:.0%}"]
+        [
+            *(first.backend, "up", "render · events · replies", "live"),
+            *("0", "0", "0", "0%", str(hit), "1", f"{hit / tokens:.0%}"),
+        ]
     )
 
 
@@ -100,9 +103,11 @@ async def test_load_and_trouble_show(start_backend, start_router, open_page):
     await expect(page.locator("#warnings li")).to_contain_text(
         ["--enable-prompt-tokens-details", "Each of 2 servers gets no traffic"]
     )
-    await expect(page.locator("#hit-rate")).to_contain_text("Hit rate, predicted48.0%")
+    await expect(page.locator("#hit-rate")).to_contain_text(
+        "48.0%of 1,600 prompt tokens, by the engines' counters"
+    )
     await expect(page.locator("#traffic")).to_contain_text("1 in flight")
-    await expect(cells(page, "#backends", f"{busy.url} rank 1").nth(4)).to_have_text("7")
+    await expect(cells(page, "#backends", f"{busy.url} rank 1").nth(5)).to_have_text("7")
     await expect(row(page, "#backends", down[0].url)).to_contain_text("down")
     await expect(row(page, "#renderers", renderer.url)).to_contain_text("up")
     await abandon(requests)
@@ -121,7 +126,10 @@ async def test_an_unknown_figure_is_not_shown_as_zero(start_backend, start_route
     await expect(page.locator("#accuracy")).to_contain_text("unknownnone was checked")
     await expect(page.locator("#legend")).not_to_contain_text("%")
     await expect(cells(page, "#backends", plain.url)).to_have_text(
-        [plain.url, "up", "off", "0", "unknown", "0", "unknown", "unknown", "1", "unknown"]
+        [
+            *(plain.url, "up", "… · history · …", "off"),
+            *("0", "unknown", "0", "unknown", "unknown", "1", "unknown"),
+        ]
     )
     await expect(cells(page, "#decisions", "blind")).to_contain_text(["400", "unknown", "unknown"])
 
@@ -131,7 +139,7 @@ async def test_a_pasted_request_is_explained(start_backend, start_router, open_p
     b.store(P)
     page = await open_page((await start_router(a, b)).admin_url)
 
-    await expect(await explain(page, P)).to_contain_text("rejects this request with 401")
+    await expect(await explain(page, P)).to_contain_text("401: Unauthorized")
     await page.get_by_label("API key").fill("kéy")
     await expect(await explain(page, P)).to_contain_text("only ASCII")
     await page.get_by_label("API key").fill("key")

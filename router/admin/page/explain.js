@@ -69,7 +69,8 @@ async function askRouter() {
   });
   const answer = await reply.json().catch(() => null);
   if (reply.ok && answer) return answer;
-  throw new Error(`${reply.status}: ${answer?.error?.message ?? "The reply is not the router's."}`);
+  const said = answer?.error?.message ?? answer?.error; // an engine refuses a key with bare text
+  throw new Error(`${reply.status}: ${said ?? "The reply is not the router's."}`);
 }
 
 async function explain(event) {

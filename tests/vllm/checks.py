@@ -21,14 +21,16 @@ def wait_for_credit(router: Router, api: str, body: bytes, expected: dict[str, i
         assert router.credit(api, body) == expected
 
 
-def exact_traffic(client: Client, prompts: Prompts, count: int, apis=APIS) -> list[Answer]:
-    """Send branching prompts one at a time, and assert that every prediction was exact."""
+def exact_traffic(
+    client: Client, prompts: Prompts, count: int, apis=APIS, basis="exact"
+) -> list[Answer]:
+    """Send branching prompts one at a time, and assert that every prediction was right."""
     rng = prompts.rng
     answers = [
         client.ask(rng.choice(apis), text, stream=rng.random() < 0.5, max_tokens=rng.randint(2, 12))
         for text in islice(prompts.branching(), count)
     ]
-    wrong = {n: a for n, a in enumerate(answers) if (a.basis, a.predicted) != ("exact", a.cached)}
+    wrong = {n: a for n, a in enumerate(answers) if (a.basis, a.predicted) != (basis, a.cached)}
     assert not wrong
     hits = sum(answer.cached > 0 for answer in answers)
     assert count // 10 <= hits < count, "the traffic must have both hits and misses"

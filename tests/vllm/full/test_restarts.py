@@ -176,9 +176,11 @@ def test_one_request_teaches_a_restarted_router_a_prefix_that_replay_has_lost(
         else:
             first = client.ask(COMPLETIONS, lesson)
             assert (first.predicted, first.cached) == (0, 320)
-        assert client.ask(COMPLETIONS, prefix + prompts.words(70)).exact().cached == 320
-        assert client.ask(COMPLETIONS, lesson).exact().cached == 384
-    exact_traffic(client, prompts, 60)
+        for text, tokens in ((prefix + prompts.words(70), 320), (lesson, 384)):
+            answer = client.ask(COMPLETIONS, text)
+            assert (answer.predicted, answer.cached) == (tokens, tokens)
+    # Nothing is called exact until the cache has turned over since the lost events.
+    exact_traffic(client, prompts, 60, basis="estimated")
 
 
 def test_a_reply_teaches_a_prompt_that_stores_no_new_block(
@@ -193,7 +195,7 @@ def test_a_reply_teaches_a_prompt_that_stores_no_new_block(
     first, second = (client.ask(COMPLETIONS, text) for _ in range(2))
 
     assert (first.predicted, first.cached) == (0, 320)
-    assert second.exact().cached == 320
+    assert (second.basis, second.predicted, second.cached) == ("estimated", 320, 320)
 
 
 def test_an_engine_that_restarts_silently_on_the_same_sockets_loses_its_credit(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from router.protocol.apis import COMPLETIONS
 from router.protocol.prompt import Layout, pack_tokens
 from router.tools.doctor.probe import Served
+from router.tools.doctor.renders import is_missing
 from router.tools.doctor.samples import IMAGE, LARGE_IMAGE
 from router.tools.doctor.servers import Engine, Server
 
@@ -52,7 +53,9 @@ def check_agreement(engine: Engine, served: Mapping[str, Served], renderer: Serv
         report.fail("media-hashes", url, problem, f"Give both the same {_HASHING}.")
     elif hashes:
         report.ok("media-hashes", url, f"agrees with {other}")
-    elif IMAGE in served and refusal and not refusal.is_too_large and refusal.status != 404:
+    elif (
+        IMAGE in served and refusal and not (refusal.is_too_large or is_missing(renderer, refusal))
+    ):
         problem = f"takes an image that {other} does not render ({refusal.problem})"
         report.fail("media-hashes", url, problem, "Give both the same --limit-mm-per-prompt.")
     elif IMAGE in served and not refusal:

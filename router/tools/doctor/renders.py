@@ -72,7 +72,7 @@ class Renders:
 
     def _judge_routes(self, server: Server, renderers: Sequence[Server]) -> None:
         report, engine = server.visit.report, server.identity.engine
-        lacks = [name for name in server.refusals if _is_missing(server, server.refusals[name])]
+        lacks = [name for name in server.refusals if is_missing(server, server.refusals[name])]
         if (
             isinstance(server, Engine)
             and not any("render" in one.levels.values() for one in renderers)
@@ -107,7 +107,7 @@ def _routes(server: Server, api: Api, body: bytes) -> Sequence[LayoutRoute]:
     return server.identity.engine.layout_routes(api, read_request(api.path, body, Caller(0)))
 
 
-def _is_missing(server: Server, answer: Answer) -> bool:
+def is_missing(server: Server, answer: Answer) -> bool:
     return answer is _NO_ROUTE or Failure.NO_ROUTE in server.identity.engine.diagnose(
         answer.status, answer.body
     )
@@ -118,13 +118,13 @@ async def _render(server: Server, sample: Sample) -> tuple[LayoutRoute | None, A
     body, answer = server.spell(sample.body), _NO_ROUTE
     for route in _routes(server, sample.api, body):
         answer = await server.post(route.path, b"".join(with_fields([body], route.fields)))
-        if not _is_missing(server, answer):
+        if not is_missing(server, answer):
             return route, answer
     return None, answer
 
 
 def _diagnose(server: Server, answer: Answer) -> tuple[str, str]:
-    if _is_missing(server, answer):
+    if is_missing(server, answer):
         has_others = "render" in server.levels.values()
         return f"HTTP {answer.status}", _UPGRADE if has_others else _SCALE_OUT
     if answer.status == 200:

@@ -41,6 +41,14 @@ async def test_an_engine_without_render_is_told_its_level(start_backend, examine
     assert (await examine(bare, renderers=[able])).problems() == {}
 
 
+async def test_an_engine_that_only_tokenizes_is_not_failed_for_its_images(start_backend, examine):
+    bare = await start_backend()
+    bare.layout_routes = {"tokenize"}
+    disabled = "Scale-out endpoints are disabled. Restart vllm serve with --enable-scale-out"
+    bare.always["render"] = answer(403, {"error": {"message": disabled}})
+    assert (await examine(bare)).problems() == {"render": "warning"}
+
+
 @pytest.mark.parametrize("tensor", ["AAAA", "A" * (17 << 20)], ids=["small", "over the limit"])
 async def test_a_renderer_that_ignores_the_flag_fails(start_backend, examine, tensor):
     backend = await start_backend()

@@ -63,7 +63,8 @@ def test_without_render_routes_requests_succeed_and_one_warning_names_the_flag(
 
     answers = [client.ask(api, prompts.words(100)) for api in APIS * 3]
 
-    assert {answer.basis for answer in answers} == {"none"}
+    # The tokenize route describes only chat and completions.
+    assert {answer.basis for answer in answers} == {"exact", "estimated"}
     assert router.log.read_text().count("--enable-scale-out") == 1
 
 

@@ -174,3 +174,8 @@ def decode_page(page: bytes, shape: type[Page]) -> Page | None:
         return msgspec.json.decode(page, type=shape)
     except (ValueError, RecursionError):
         return None
+
+
+def bracketed(host: str) -> str:
+    """As an address needs it before a port."""
+    return f"[{host}]" if ":" in host else host

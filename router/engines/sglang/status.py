@@ -14,6 +14,7 @@ from router.engines.base import (
     Fingerprint,
     Get,
     RankMetrics,
+    bracketed,
     decode_page,
     get_page,
 )
@@ -87,7 +88,7 @@ async def event_sources(get: Get, host: str) -> dict[int, EventSource] | None:
     info = decode_page(page, _ServerInfo)
     if not (publisher := info and info.kv_events):
         return {}
-    at, replay = f"tcp://{_bracketed(host)}", publisher.replay_endpoint_port_base
+    at, replay = f"tcp://{bracketed(host)}", publisher.replay_endpoint_port_base
     return {
         rank: EventSource(
             f"{at}:{publisher.endpoint_port_base + rank}",
@@ -142,12 +143,8 @@ def _bootstrap_fields(port: int | None, host: str, rank: int, ranks: int) -> dic
     # A prefiller by default expects the room to give its rank. A batch counts on from there.
     room = (secrets.randbits(48) + 1) * ranks + rank
     return {
-        "bootstrap_host": _bracketed(host),
+        "bootstrap_host": bracketed(host),
         "bootstrap_port": port,
         "bootstrap_room": room,
         "disagg_prefill_dp_rank": rank,
     }
-
-
-def _bracketed(host: str) -> str:
-    return f"[{host}]" if ":" in host else host

@@ -15,6 +15,7 @@ from router.engines.base import (
     Fingerprint,
     Get,
     RankMetrics,
+    bracketed,
     decode_page,
     get_page,
 )
@@ -107,7 +108,7 @@ def _reachable(endpoint: str, host: str) -> str:
     if not (bound := _ANY_HOST.fullmatch(endpoint)):
         return endpoint
     host = _as_ipv4(host) if bound[1] else host
-    return f"tcp://[{host}]:{bound[2]}" if ":" in host else f"tcp://{host}:{bound[2]}"
+    return f"tcp://{bracketed(host)}:{bound[2]}"
 
 
 def _as_ipv4(host: str) -> str:

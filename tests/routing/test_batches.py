@@ -1,5 +1,7 @@
 """A request with several prompts or samples is placed by all of them."""
 
+import time
+
 import pytest
 from aiohttp import web
 
@@ -31,15 +33,18 @@ async def test_later_requests_keep_clear_of_it(start_backend, start_router, name
         return sorted(backend.open() + backend.open("other") for backend in backends)
 
     router, (path, body) = await start_router(*backends), HEAVY[name]
+    ranks = router.inside.proxy.fleet.ranks
     clients = in_background([router.post(body, path)])
     await eventually(loads, [0, 1])
     for number in range(8):
+        # Else a quick machine would find a prefill queue, which is a good reason to go elsewhere.
+        await eventually(lambda: all(rank.prefilled_at < time.monotonic() for rank in ranks))
         clients += in_background([router.post(chat(words(200, f"later{number}-")))])
         await eventually(lambda: sum(loads()), number + 2)
     assert loads() == [1, 8]
     await abandon(clients)
     await router.drained()
-    assert not any(rank.sequences or rank.reread_tokens for rank in router.inside.proxy.fleet.ranks)
+    assert not any(rank.sequences or rank.reread_tokens for rank in ranks)
 
 
 async def test_its_sequences_are_not_taken_for_another_routers(start_backend, start_router):

@@ -33,10 +33,12 @@ class Hit(msgspec.Struct, frozen=True, gc=False):
     pending_tokens: int = 0  # dispatched, but not announced
     cpu_tokens: int = 0
     storage_tokens: int = 0
+    pulled_tokens: int = 0  # from another engine's CPU tier
 
     @property
     def gpu_tokens(self) -> int:
-        return self.tokens - self.pending_tokens - self.cpu_tokens - self.storage_tokens
+        elsewhere = self.cpu_tokens + self.storage_tokens + self.pulled_tokens
+        return self.tokens - self.pending_tokens - elsewhere
 
 
 MISS = Hit(0, [])
@@ -74,6 +76,15 @@ class CacheIndex:
             else:
                 hits.append(_full_hit(cache, prompt, found))
         return hits
+
+    def with_pull(self, prompt: Prompt, hit: Hit, source: BackendCache) -> Hit:
+        """An engine's fresh `hit`, as far as the source's CPU tier continues it."""
+        geometry = source.geometry
+        path = source.path_of(prompt.layout, geometry.full_blocks(prompt.known_tokens))
+        hashes, held = source.table.hashes_along(path), hit.tokens // geometry.block_tokens
+        reach = source.cpu.reach(hashes, held, readable_blocks(prompt, geometry), ())
+        pulled = (reach - held) * geometry.block_tokens
+        return msgspec.structs.replace(hit, tokens=hit.tokens + pulled, pulled_tokens=pulled)
 
     def match_at(
         self, moment: int, prompt: Prompt, caches: Iterable[BackendCache]
@@ -170,7 +181,13 @@ class Prediction(NamedTuple):
 
 class Forecast:
     def __init__(
-        self, index: CacheIndex, cache: BackendCache, prompt: Prompt, hit: Hit, now: float
+        self,
+        index: CacheIndex,
+        cache: BackendCache,
+        prompt: Prompt,
+        hit: Hit,
+        now: float,
+        source: BackendCache | None = None,  # of the hit's pulled tokens
     ) -> None:
         """`hit` must be fresh from the index. `prompt` and `hit` stay as they were at dispatch."""
         self.prompt = prompt
@@ -178,6 +195,7 @@ class Forecast:
         self.prediction = Prediction(prompt, hit)
         self._index = index
         self._cache = cache
+        self._source = source
         self._generation = cache.generation
         self._version = cache.table.version
         self._holdings = cache.table.touch(hit.path)
@@ -197,6 +215,11 @@ class Forecast:
     @property
     def _was_cleared(self) -> bool:
         return self._generation != self._cache.generation
+
+    @property
+    def is_announced(self) -> bool:
+        """The engine's events show that it has the prompt."""
+        return self._claim.is_announced
 
     def note_computed(self, now: float) -> None:
         """The engine is past the prompt."""

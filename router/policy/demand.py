@@ -20,6 +20,7 @@ class Demand:
     is_prefilled: bool = False  # the target computes nothing of the prompt, but holds all of it
     batch: int = 1  # its prompts, whose tokens the `Prompt` adds up
     samples: int = 1  # of each prompt
+    may_pull: bool = False  # from any of its target's `sources`
 
     @property
     def sequences(self) -> int:

@@ -48,6 +48,7 @@ class Booking:
         now: float,
     ) -> None:
         self.target = target = cost.target
+        self.source: Target | None = None
         self.forecast = forecast
         self.best_tokens = best_tokens  # the longest hit among the candidates
         self._cost = cost

@@ -112,6 +112,9 @@ class Target:
     encoder: EncoderCache = field(default_factory=EncoderCache)
     slowdown: Slowdown = field(default_factory=Slowdown)
     content_cache: BackendCache | None = None  # its history of layouts by content
+    sources: set["Target"] = field(default_factory=set)  # that it is proven to pull from
+    is_draining: bool = False  # it is not available, but still a source
+    is_new: bool = False  # it has just become available, and has not been warmed
 
     # The ledger, which bookings keep.
     sequences: int = 0  # one for each prompt and sample, as the engine counts its requests
@@ -124,6 +127,7 @@ class Target:
     prefilled_at: float = -math.inf  # when all that was sent should have a first token
     booked_work: float = 0.0  # all prefill and encoding ever sent
     peak_sequences: int = 0  # since the last report
+    pulls_served: int = 0  # requests in flight that name it as their source
     passed_over: int = 0  # requests that it could have served since its last one
 
     # What the last report added to the ledger.

@@ -80,6 +80,7 @@ class BackendCache:
         """For an engine that may be another than before."""
         self._change_geometry(self.geometry)
         self.side_groups: dict[int | None, SideGroup] = {}
+        self.tier_capacity_blocks: int | None = None  # of the CPU tier, once it has evicted
         self.missed_events = False
         self._evicted_since_loss = math.inf  # in blocks
         self._awaited: dict[Layout, float] = {}  # prompts whose stores may arrive, and until when
@@ -283,6 +284,9 @@ class BackendCache:
             return
         else:
             counts = self._tier(event.medium).hashes
+            if counts is self.cpu.hashes and counts:
+                held = len(counts) * (self.cpu.chunk_blocks or 1)
+                self.tier_capacity_blocks = max(held, self.tier_capacity_blocks or 0)
         for block_hash in event.block_hashes:
             counts.discard(block_hash)
             self._note_loss(block_hash)

@@ -2,8 +2,10 @@
 
 import base64
 import json
+import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from router.fleet.monitor import CANARY
 from tests.vllm.harness.install import ENGINE, NEWER, SCRIPTS, Release, install
@@ -11,6 +13,7 @@ from tests.vllm.harness.models import Model
 from tests.vllm.harness.process import Server, fetch, free_port
 
 _ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_PULLS_ON_LOOPBACK = {"PYTHONHASHSEED": "0", "UCX_TLS": "sm,self,tcp", "UCX_NET_DEVICES": "lo"}
 _SMALL = {
     # Keeps the worker inside the engine's core process: one import of torch and vLLM fewer.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -116,3 +119,57 @@ class Engine(VllmServer):
 
     def reset_prefix_cache(self) -> None:
         self.command("/reset_prefix_cache")
+
+
+class TieredEngine(Engine):
+    """Keeps prompts in a CPU tier, which other engines can pull from if they name `kv_source`.
+
+    With `pulls` it polls its peers without pause, and so takes a core even when idle.
+    `tier` overrides keys of `kv_connector_extra_config`. A block of `TEXT` takes 32 KiB.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        log: Path,
+        *flags: str,
+        tier_bytes: int = 16 << 20,
+        pulls: bool = True,
+        tier: Mapping[str, object] | None = None,
+        variables: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        port = free_port(2)  # a second data-parallel rank takes the next
+        self.kv_source = f"127.0.0.1:{port}"
+        self._id = uuid.uuid4().hex
+        peers = [{"type": "p2p", "host": "127.0.0.1", "port": port}] if pulls else []
+        config = {
+            "kv_connector": "OffloadingConnector",
+            "kv_role": "kv_both",
+            "engine_id": self._id,
+            "kv_connector_extra_config": {
+                "spec_module_path": "host_tiering",
+                "spec_name": "HostTieringSpec",
+                "cpu_bytes_to_use": tier_bytes,
+                "secondary_tiers": peers,
+                **(tier or {}),
+            },
+        }
+        variables = {**_PULLS_ON_LOOPBACK, **(variables or {})}
+        flags = ("--kv-transfer-config", json.dumps(config), *flags)
+        super().__init__(model, log, *flags, variables=variables, **options)
+
+    def pull_params(self) -> dict[str, object]:
+        """The `kv_transfer_params` of one request that pulls from this engine."""
+        host, port = self.kv_source.split(":")
+        source = {"kv_request_id": uuid.uuid4().hex, "remote_host": host, "remote_port": int(port)}
+        return {"remote_kv_source": source}
+
+    def reset_tier_too(self) -> None:
+        self.command("/reset_prefix_cache?reset_external=true")
+
+    def kill(self) -> None:
+        super().kill()
+        # The tier is a file in memory, which only an orderly exit removes.
+        for region in Path("/dev/shm").glob(f"vllm_offload_{self._id}*.mmap"):
+            region.unlink()

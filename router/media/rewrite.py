@@ -56,6 +56,7 @@ class Rewriter:
         server: str,
         changes: Mapping[str, Any] | None = None,
         grids: Mapping[int, Any] | None = None,
+        inline: bool = False,  # all pixels, for a request that gets no second try
     ) -> list[bytes]:
         """`grids` give the shapes of images whose embeddings the server can get from an encoder."""
         parts: dict[int, Pieces] = {}
@@ -67,7 +68,7 @@ class Rewriter:
                 kept = self.draft.media[position].template_fields
                 parts[position] = [to_json(part)[:-1], kept, b"}"]
             else:
-                parts[position] = await self._descriptor(server, position)
+                parts[position] = await self._descriptor(server, position, inline)
         return self.draft.assemble(self._body, parts, changes or {})
 
     async def item_body(self, server: str, position: int, model: str | None) -> list[bytes]:
@@ -85,10 +86,10 @@ class Rewriter:
             part = [to_json({"type": "image_url", "image_url": {"url": item.url}})]
         return coalesce([opening % to_json(model), *part, b"]}]", *self._settings(), b"}"])
 
-    async def _descriptor(self, server: str, position: int) -> list[bytes]:
+    async def _descriptor(self, server: str, position: int, inline: bool = False) -> list[bytes]:
         assert self._decoder
         image, transfer = self.images[position], self._transfers[server, position]
-        if transfer.was_not_pulled:
+        if inline or transfer.was_not_pulled:
             transfer.form = "inline"
         elif transfer.was_lost or (server, self.name_of(position)) not in self._decoder.sent:
             transfer.form = self._decoder.pixel_form(server)

@@ -1,5 +1,6 @@
 """Decides where a request goes. It does no I/O, so the server and the simulator both run it."""
 
+import heapq
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import cast
@@ -102,12 +103,46 @@ class Core:
         _, offers = self._dispatcher.explain(_demand(job, ranks, prompts), now)
         return next(offer for offer in offers if offer.target is chosen), offers
 
+    def fallbacks(self, plan: Plan, count: int) -> dict[Rank, int]:
+        """The best other backends that take the plan's headers and body, each with its hit."""
+        first, prompt = plan.rank, plan.booking.forecast.prompt
+        ranks = [
+            rank
+            for rank in plan.candidates
+            if rank is not first and rank.is_up and rank.pin == first.pin
+            if rank.group == first.group and plan.suits(rank)
+        ]
+        if not ranks or plan.job.request.has_side_effect:
+            return {}
+        hits = self._index.match(prompt, [rank.cache_for(prompt) for rank in ranks], self._clock())
+        held = ((rank, hit.tokens) for rank, hit in zip(ranks, hits, strict=True))
+        return dict(heapq.nsmallest(count, held, key=lambda one: (-one[1], one[0].in_flight)))
+
+    def rebook(self, job: Job, rank: Rank, predicted_tokens: int) -> Plan:
+        """For a request that a gateway has already sent there.
+
+        It is not held or timed. Nor is it checked, since the index may know its own blocks by now.
+        """
+        prompts = {rank.group: Prompt.unknown(_guessed_tokens(job))}
+        if lookup := job.lookups.get(rank.group):
+            prompts[rank.group] = lookup.prompt
+        demand = _demand(job, [rank], prompts)
+        demand.generates = False
+        booking = self._dispatcher.submit(demand, self._clock())
+        assert booking
+        plan = self._plan(job, demand, booking)
+        plan.is_checked, plan.predicted_tokens = False, predicted_tokens
+        plan.basis = "estimated" if plan.basis == "exact" else plan.basis
+        return plan
+
     def usable(self, job: Job, faults: Sequence[Fault]) -> list[Rank]:
         """The ranks that could take the job after these faults. Raises ApiError."""
         route = self._route(job)
         ranks = route.ranks
         if refusing := job.sender.refused_by:
             ranks = [rank for rank in ranks if rank.backend not in refusing]
+        if job.gateway and ranks and not (ranks := [x for x in ranks if job.gateway(x.backend)]):
+            raise ApiError(503, "no_backend", "No backend that the gateway may use is available.")
         if job.sender.needs_salt and ranks:
             ranks = _isolating(ranks, job.request.path)
         if job.owner:

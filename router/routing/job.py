@@ -1,7 +1,7 @@
 """A request on its way through the core, and what has gone wrong for it so far."""
 
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -61,6 +61,8 @@ class Job:
     rewriter: Rewriter | None = None  # None if every engine gets the same body
     owner: Backend | None = None  # of the stored response that it names: no other can answer
     is_unlisted: bool = False  # no engine is known to serve its model, so a few are tried
+    # Set if a gateway sends it, once and perhaps elsewhere: whether it may use a backend.
+    gateway: Callable[[Backend], bool] | None = None
     lookups: dict[Hashable, Lookup] = field(default_factory=dict)  # by group
     faults: list[Fault] = field(default_factory=list)
     # Where it failed, and when. Only another's success shows that it was not its own doing.
@@ -75,12 +77,16 @@ class Job:
         self.suspects.append((rank, time.monotonic()))
 
     @property
+    def may_repeat(self) -> bool:
+        return not (self.request.has_side_effect or self.gateway)
+
+    @property
     def may_stage(self) -> bool:
         """Each stage would fetch its media URLs, and run its side effects, once more.
 
         After a failure the request takes the plainest way that is left.
         """
-        if self.owner or self.is_unlisted or self.request.has_side_effect:
+        if self.owner or self.is_unlisted or not self.may_repeat:
             return False
         if self.render and self.render.has_new_urls:
             return False

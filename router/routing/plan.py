@@ -109,9 +109,13 @@ class Plan:
 
     async def body(self) -> list[bytes]:
         rewriter, url = self.job.rewriter, self.backend.url
-        return (
-            await rewriter.body(url, self.fields, self.grids) if rewriter else self.job.body.pieces
-        )
+        if not rewriter:
+            return self.job.body.pieces
+        return await rewriter.body(url, self.fields, self.grids, inline=bool(self.job.gateway))
+
+    def suits(self, rank: Rank) -> bool:
+        """Whether another rank of its group could be sent this very body."""
+        return not self.fields
 
     def begin(self, status: int) -> None:
         """From here on the request cannot move."""

@@ -35,7 +35,7 @@ class Retries:
         if plan.status:
             return is_long
         others = self._others(plan, Fault(plan.rank, "stalled", "", True))
-        can_move = not plan.job.request.has_side_effect and any(rank.is_up for rank in others)
+        can_move = plan.job.may_repeat and any(rank.is_up for rank in others)
         return can_move or (is_long and not plan.backend.healthy)
 
     async def after_reply(self, plan: Plan, status: int, reply: bytes) -> bool:
@@ -61,7 +61,7 @@ class Retries:
         if (cause := plan.interruption) and not plan.status:
             if isinstance(cause, ApiError):
                 raise cause
-            if plan.job.request.has_side_effect:
+            if not plan.job.may_repeat:
                 raise last_error([cause])
             return plan.job.faults.append(cause)
         plan.outcome = "cut" if plan.status else "backend_error"
@@ -80,7 +80,7 @@ class Retries:
             fault = Fault(plan.rank, "stalled", "it makes no progress", True)
         else:
             fault = Fault(plan.rank, "no_answer", _GAVE_UP, True)
-        if plan.status or plan.job.request.has_side_effect:
+        if plan.status or not plan.job.may_repeat:
             plan.rank.health.is_doubted = True
             raise last_error([fault])
         return self._note(plan, fault)
@@ -152,10 +152,11 @@ class Retries:
             fault = Fault(plan.rank, "no_answer", _GAVE_UP, not is_empty)
         else:
             fault = Fault(plan.rank, "status", f"it answered {status}", not is_turned_away)
-        if (is_turned_away or not request.has_side_effect) and self._others(plan, fault):
+        may_move = plan.job.may_repeat or (is_turned_away and not plan.job.gateway)
+        if may_move and self._others(plan, fault):
             return fault
         plan.rank.health.note_fault()
-        plan.rank.health.is_doubted |= request.has_side_effect
+        plan.rank.health.is_doubted |= not plan.job.may_repeat
         plan.job.suspects.clear()  # it has failed here too
         if is_empty:
             plan.outcome = "backend_error"

@@ -9,6 +9,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from itertools import count
 
+from router.fleet.backend import Rank
 from router.fleet.fleet import Fleet, Route
 from router.layout.resolver import FollowUp, Resolver
 from router.log import log, request_id
@@ -105,6 +106,14 @@ class Router(Observer):
                 plan = await self._stages.run(plan, self._book)
             if plan:
                 return plan
+
+    def fallbacks(self, plan: Plan, count: int) -> dict[Rank, int]:
+        """Where a gateway may try next, each with its hit."""
+        return self._core.fallbacks(plan, count)
+
+    def rebook(self, job: Job, rank: Rank, predicted_tokens: int) -> Plan:
+        """For a request that a gateway has sent to another backend than the planned one."""
+        return self._core.rebook(job, rank, predicted_tokens)
 
     async def explain(self, job: Job) -> Explanation:
         """Renders afresh, and sends nothing to an engine. Raises ApiError."""

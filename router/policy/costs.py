@@ -1,18 +1,19 @@
 """What it costs, in seconds, to send a request to a target. The cheapest gets it.
 
-cost = queue + prefill + encode + memory + decode + others + eviction - credit
+cost = queue + transfer + prefill + encode + memory + decode + others + eviction + rent
 
 queue     the prefill that is ahead of it
-prefill   its uncached tokens, and the loading of those in a slower tier
+transfer  loading its tokens from a slower tier, and pulling them from another target
+prefill   its uncached tokens
 encode    its media that neither the prefix cache nor the encoder cache holds
 memory    the KV blocks that it takes, which cost more the fewer are left
 decode    what the running requests' KV adds to its steps, and its KV to theirs
 others    the delay that its prefill and encoding cause other requests
 eviction  what a second copy of tokens that another target holds pushes out
-credit    what earlier requests have put toward that copy
+rent      zero or negative: what earlier requests have put toward that copy
 
 No single request would pay for a copy that mostly benefits later ones. So what each loses by going
-to a holder is added up as the prefix's credit, which is taken off the cost of the other targets.
+to a holder is added up as the prefix's credit, which is taken off the others' cost as their rent.
 A prefix is known by where the longest hit ends. That is further on at each turn of a conversation,
 which therefore gathers no credit and stays where it is.
 """
@@ -27,9 +28,9 @@ from xxhash import xxh3_64_intdigest
 from router.cache.index import Hit
 from router.cache.tree import layout_key
 from router.policy.demand import Demand
+from router.policy.pulls import NO_PULL, Pull, transfer_work
 from router.policy.target import (
     ENCODE_TOKEN_S,
-    PREFILL_TOKEN_S,
     STEP_CONTEXT_TOKEN_S,
     STEP_S,
     Estimates,
@@ -38,14 +39,13 @@ from router.policy.target import (
 )
 from router.protocol.prompt import TOKEN_BYTES, Prompt
 
-# Loading a token, as a share of computing it: over PCIe, and from a disk or the network.
-CPU_TIER_COST, STORAGE_TIER_COST = 0.15, 0.5
 # A second's delay in mid-reply, as a share of one before a first token, which users mind more:
 # for this reply, and for each running one, which is partly done already.
 OWN_REPLY_WEIGHT, OTHER_REPLY_WEIGHT = 0.05, 0.02
 # Seconds lost for each second of copying, as what the copy evicts is computed again while others
 # wait. The value is from the simulator.
 EVICTION = 8.0
+PULL_EVICTION = 0.5
 # The share of the KV cache beyond which growing replies soon make requests wait.
 MEMORY_FULL = 0.98
 # Replies' durations lost for each whole cache that is taken. Beyond full, a request blocks all
@@ -59,28 +59,36 @@ HALF_LIFE_ROUNDS = 50.0  # else chance differences in load would in the end copy
 UNUSED_ROUNDS = 8  # chance leaves a target out for this long once in 3,000 times
 MAX_PREFIXES = 8192  # a few MB
 
+TERMS = "queue", "transfer", "prefill", "encode", "memory", "decode", "others", "eviction", "rent"
+
 
 class Cost(msgspec.Struct, gc=False):
     target: Target
     prompt: Prompt
     hit: Hit
+    pull: Pull
     prefill_work: float
     encode_work: float
     total_s: float
     queue_s: float
+    transfer_s: float
     prefill_s: float
     encode_s: float
     memory_s: float
     decode_s: float
     others_s: float
     eviction_s: float
-    credit_s: float = 0.0
+    rent_s: float = 0.0
+
+    @property
+    def held_tokens(self) -> int:
+        """The hit without its pull."""
+        return self.hit.tokens - self.hit.pulled_tokens
 
     @property
     def terms(self) -> dict[str, float]:
         """By the names that /explain gives them."""
-        names = "queue", "prefill", "encode", "memory", "decode", "others", "eviction"
-        return {name: getattr(self, f"{name}_s") for name in names} | {"rent": 0.0 - self.credit_s}
+        return {name: getattr(self, f"{name}_s") for name in TERMS}
 
 
 def batch_work(
@@ -104,11 +112,12 @@ def price(
     prompt: Prompt,
     targets: Sequence[Target],
     hits: Sequence[Hit],
+    pulls: Sequence[Pull] | None,
     batch: Sequence[float] | None,  # from `batch_work`
     estimates: Estimates,
     now: float,
 ) -> list[Cost]:
-    prefill_pace, encode_pace, decode_pace, _ = estimates.pace
+    prefill_pace, encode_pace, decode_pace = estimates.pace[:3]
     tokens, best_tokens = prompt.total_tokens, max([hit.tokens for hit in hits])
     output_tokens = estimates.output_tokens if demand.generates else 1
     if demand.max_output_tokens and 0 < demand.max_output_tokens < output_tokens:
@@ -120,14 +129,18 @@ def price(
     )
     taken = tokens + (sequences - 1) * output_tokens  # MEMORY_FULL leaves room for one reply
     costs: list[Cost] = []
-    last_hit, prefill, encode, copied = None, 0.0, 0.0, 0.0
+    last_hit, last_pull, prefill, encode, evicted, transfer_s = None, NO_PULL, 0.0, 0.0, 0.0, 0.0
     for target, hit in zip(targets, hits, strict=True):
+        pull, held = pulls[len(costs)] if pulls else NO_PULL, hit.tokens
+        hit = pull.hit or hit
         if batch:  # which no later request continues, so a copy is no loss
             prefill = batch[len(costs)]
-        elif hit != last_hit and not demand.is_prefilled:
-            loaded = hit.cpu_tokens * CPU_TIER_COST + hit.storage_tokens * STORAGE_TIER_COST
-            last_hit, prefill = hit, prefill_work(hit.tokens, tokens) + loaded * PREFILL_TOKEN_S
-            copied = prefill_work(hit.tokens, best_tokens)
+        elif (hit != last_hit or pull is not last_pull) and not demand.is_prefilled:
+            last_hit, last_pull, prefill = hit, pull, prefill_work(hit.tokens, tokens)
+            evicted = prefill_work(held, best_tokens) * (PULL_EVICTION if pull.hit else EVICTION)
+            transfer_s = pull.wait_s
+            if hit.cpu_tokens or hit.storage_tokens or hit.pulled_tokens:
+                transfer_s += estimates.seconds(transfer_work(hit))
         if prompt.layout.media and not demand.is_prefilled:
             encode = sum(item.length for item in target.unencoded(prompt, hit)) * ENCODE_TOKEN_S
         slowdown = target.slowdown.at(now)
@@ -157,8 +170,9 @@ def price(
                 replies += OVERFILL_REPLIES * (usage - MEMORY_FULL)
             reply_s = estimates.output_tokens * (STEP_S + read_s) * decode_pace * slowdown
             memory_s = replies * reply_s
-        terms = queue_s, prefill_s, encode_s, memory_s, decode_s, others_s, EVICTION * copied * pace
-        costs.append(Cost(target, prompt, hit, prefill, encode, sum(terms), *terms))
+        eviction_s = evicted * pace
+        terms = queue_s, transfer_s, prefill_s, encode_s, memory_s, decode_s, others_s, eviction_s
+        costs.append(Cost(target, prompt, hit, pull, prefill, encode, sum(terms), *terms))
     return costs
 
 
@@ -174,26 +188,31 @@ class CopyCredits:
         if not (copies := [cost for cost in costs if cost.eviction_s]):
             return
         holder = next(cost for cost in costs if not cost.eviction_s)
-        credit_s = self._credit_s(_hash(holder, holder.hit.tokens))
+        held = holder.held_tokens
+        credit_s = self._credit_s(_hash(holder, held))
         # Credit goes to the cheapest copy, which is never that of a target that lacks even the
         # system prompt. So one that goes unused is not charged for what all the others hold.
         limit = UNUSED_ROUNDS * len(costs)
-        used = [cost.hit.tokens for cost in costs if cost.target.passed_over < limit]
-        common = min(used) if len(used) > 1 and min(used) < holder.hit.tokens else 0
+        used = [cost.held_tokens for cost in costs if cost.target.passed_over < limit]
+        common = min(used) if len(used) > 1 and min(used) < held else 0
         for cost in copies if credit_s or len(used) < len(costs) else ():
-            copy_work = prefill_work(cost.hit.tokens, holder.hit.tokens)
-            share, own_s = copy_work / cost.prefill_work, cost.prefill_s + cost.encode_s
-            paid = credit_s / (share * own_s)
-            paid += max(0.0, prefill_work(cost.hit.tokens, common)) / copy_work
-            cost.credit_s = min(1, paid) * (share * (own_s + cost.others_s) + cost.eviction_s)
-            cost.total_s -= cost.credit_s
+            own, reach = cost.held_tokens, cost.hit.tokens
+            share = prefill_work(reach, held) / cost.prefill_work if reach < held else 0.0
+            copy_s = share * (cost.prefill_s + cost.encode_s)
+            if reach > own:
+                copy_s += cost.transfer_s
+            paid = credit_s / copy_s
+            if common > own:
+                paid += prefill_work(own, common) / prefill_work(own, held)
+            cost.rent_s -= min(1, paid) * (copy_s + share * cost.others_s + cost.eviction_s)
+            cost.total_s += cost.rent_s
 
     def record(self, costs: Sequence[Cost], chosen: Cost) -> None:
         self._round += 1 / len(costs)
         if not (copies := [cost for cost in costs if cost.eviction_s]):
             return
         holder = next(cost for cost in costs if not cost.eviction_s)
-        key, credit_s = _hash(holder, holder.hit.tokens), 0.0
+        key, credit_s = _hash(holder, holder.held_tokens), 0.0
         if not chosen.eviction_s:
             # Against the mean, since the target that is idlest just now will not stay so.
             mean_s = sum([cost.decode_s for cost in costs]) / len(costs)

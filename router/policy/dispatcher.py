@@ -8,21 +8,18 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from router.cache.index import CacheIndex, Forecast, Hit
+from router.policy import scaling
+from router.policy.booking import Booking
 from router.policy.costs import CopyCredits, Cost, batch_work, price
 from router.policy.demand import Demand
+from router.policy.prefixes import MIN_TOKENS
+from router.policy.pulls import plan_pulls
 from router.policy.queue import DEFAULT_MAX_HELD, Held, HeldQueue
-from router.policy.target import (
-    OVERHEAD_S,
-    REPORT_INTERVAL_S,
-    WINDOW_REPLIES,
-    EngineReport,
-    Estimates,
-    Target,
-    Work,
-    prefill_work,
-)
+from router.policy.target import OVERHEAD_S, EngineReport, Estimates, Target, prefill_work
+from router.policy.warming import Warmer
 from router.protocol.prompt import Prompt
-from router.protocol.replies import Usage
+
+__all__ = ["POLICIES", "Booking", "Dispatcher", "Offer", "QueueFullError"]
 
 POLICIES = ("cache-aware", "round-robin", "least-loaded")
 MAX_HOLD_S = 30.0  # so that no priority starves
@@ -33,129 +30,6 @@ MAX_RETRY_AFTER_S = 60  # OpenAI's clients ignore a longer one
 TIE_S = 1e-9  # closer costs differ by rounding, and their targets take turns
 
 Released = tuple[Demand, "Booking | None"]
-
-
-class Booking:
-    """One request's entry in a target's ledger. Every step may be repeated or left out."""
-
-    def __init__(
-        self,
-        demand: Demand,
-        cost: Cost,
-        forecast: Forecast,
-        best_tokens: int,
-        estimates: Estimates,
-        now: float,
-    ) -> None:
-        self.target = target = cost.target
-        self.source: Target | None = None
-        self.forecast = forecast
-        self.best_tokens = best_tokens  # the longest hit among the candidates
-        self._cost = cost
-        self._estimates = estimates
-        self._open = True
-        self._starting = demand.streamed
-        self._sequences = demand.sequences
-        self._is_timed = demand.generates and not demand.is_prefilled and self._sequences == 1
-        self._sent_at = now
-        self._first_token_at: float | None = None
-        tokens = cost.prompt.total_tokens
-        self._queued_tokens = 0 if demand.is_prefilled else tokens - cost.hit.tokens
-        self._reread_tokens = tokens * (demand.samples - 1)
-        self._ahead_work = self._queued_work(now)
-        self._step_work = target.step_work() / 2 if target.in_flight else 0.0
-        self.new_items = [item.identifier for item in target.unencoded(cost.prompt, cost.hit)]
-        for item in target.needed_media(cost.prompt, cost.hit):
-            target.encoder.store(item.identifier, item.length)
-
-        target.in_flight += 1
-        target.sequences += self._sequences
-        target.reread_tokens += self._reread_tokens
-        target.booked_work += cost.prefill_work + cost.encode_work
-        self._booked_work = target.booked_work
-        target.peak_sequences = max(target.peak_sequences, target.sequences)
-        target.queued_tokens += self._queued_tokens
-        target.context_tokens += tokens
-        target.prefilled_at = max(now, target.prefilled_at) + cost.prefill_s + cost.encode_s
-        target.prefills[self] = cost.prefill_s + cost.encode_s, target.prefilled_at
-        if demand.streamed:
-            target.starting += 1
-            target.starting_tokens += tokens
-
-    def first_token(self, now: float) -> None:
-        if not (self._open and self._starting):
-            return
-        self._leave_queue()
-        if self in self.target.prefills:
-            self.target.prefilled_at = now + self.target.end_prefill(self, True, now)
-        self._first_token_at = now
-
-    def close(self, served: bool, usage: Usage | None, now: float) -> None:
-        """`served` says that the engine computed the prompt, even if the client then left."""
-        if not self._open:
-            return
-        self._open = False
-        target = self.target
-        if not served:
-            for identifier in self.new_items:
-                target.encoder.remove(identifier)
-        elif self._is_timed:
-            self._learn(usage, now)
-        if self._starting:
-            self._leave_queue()
-        if self in target.prefills:
-            left_s = target.end_prefill(self, served, now)
-            target.prefilled_at = min(target.prefilled_at, now + left_s)
-        target.queued_tokens -= self._queued_tokens
-        target.in_flight -= 1
-        target.sequences -= self._sequences
-        target.reread_tokens -= self._reread_tokens
-        target.context_tokens -= self._cost.prompt.total_tokens
-        if not target.in_flight:
-            target.prefilled_at = -math.inf
-            if not target.foreign:
-                target.kv_correction = 0.0
-        self.forecast.close(served, now)
-
-    def _leave_queue(self) -> None:
-        target = self.target
-        target.queued_tokens -= self._queued_tokens
-        target.starting -= 1
-        target.starting_tokens -= self._cost.prompt.total_tokens
-        self._starting, self._queued_tokens = False, 0
-
-    def _queued_work(self, now: float) -> float:
-        pace = self._estimates.pace.prefill * self.target.slowdown.at(now)
-        return max(0.0, self.target.prefilled_at - now) / pace
-
-    def _learn(self, usage: Usage | None, now: float) -> None:
-        estimates, target, cost = self._estimates, self.target, self._cost
-        prefill, first_token_at = cost.prefill_work, self._first_token_at
-        if not cost.prompt.exact:
-            if usage is None:
-                return
-            cached = cost.hit.tokens if usage.cached_tokens is None else usage.cached_tokens
-            prefill = prefill_work(min(cached, usage.prompt_tokens), usage.prompt_tokens)
-        estimates.prefill_work += (prefill - estimates.prefill_work) / WINDOW_REPLIES
-        steps = 0.0
-        if usage and usage.output_tokens:
-            change = usage.output_tokens - estimates.output_tokens
-            estimates.output_tokens += change / WINDOW_REPLIES
-            steps = (usage.output_tokens - 1) * target.step_work()
-        # Later prompts stalled this reply, but for the part of them that is still to do.
-        stalls = max(0.0, target.booked_work - self._booked_work - self._queued_work(now))
-        start = Work(self._ahead_work + prefill, cost.encode_work, self._step_work, OVERHEAD_S)
-        # A wait for memory, for a seat or for others' traffic says nothing about speed.
-        was_admitted = target.blocked_at < self._sent_at - REPORT_INTERVAL_S
-        if first_token_at is not None:
-            if was_admitted:
-                estimates.learn(target.slowdown, start, first_token_at - self._sent_at, now)
-            if steps:
-                reply = Work(prefill=stalls, decode=steps)
-                estimates.learn(target.slowdown, reply, now - first_token_at, now)
-        elif was_admitted and usage and usage.output_tokens:
-            whole = start._replace(prefill=start.prefill + stalls, decode=start.decode + steps)
-            estimates.learn(target.slowdown, whole, now - self._sent_at, now)
 
 
 class QueueFullError(Exception):
@@ -170,6 +44,7 @@ class Offer:
     prompt: Prompt
     hit: Hit
     terms: dict[str, float]  # in seconds; the cost is their sum
+    source: Target | None = None  # of the hit's pulled tokens
 
 
 class Dispatcher:
@@ -184,6 +59,7 @@ class Dispatcher:
         self._policy = policy
         self._by_cost = policy == POLICIES[0]
         self._credits = CopyCredits()
+        self._warmer = Warmer(index, self._price, self._enter)
         self._queue = HeldQueue(max_held)
         self._declined: set[Target] = set()  # free at the last scan, but not wanted
         self._rescan_at = -math.inf
@@ -195,14 +71,14 @@ class Dispatcher:
     def explain(self, demand: Demand, now: float) -> tuple[Target, list[Offer]]:
         """The choice and every candidate's terms. Books nothing."""
         costs = self._price(demand, demand.candidates, now)
-        offers = [Offer(one.target, one.prompt, one.hit, self._terms(one)) for one in costs]
+        offers = [Offer(x.target, x.prompt, x.hit, self._terms(x), x.pull.source) for x in costs]
         offers.sort(key=lambda offer: demand.candidates.index(offer.target))
-        return self._choose(costs).target, offers
+        return self._choose(costs, now).target, offers
 
     def submit(self, demand: Demand, now: float) -> Booking | None:
         """None if the request is held: it then comes out of `release`. Raises QueueFullError."""
         costs = self._price(demand, demand.candidates, now)
-        chosen, queue, pace = self._choose(costs), self._queue, self.estimates.pace
+        chosen, queue, pace = self._choose(costs, now), self._queue, self.estimates.pace
         if not (demand.generates and self._by_cost and self._is_busy(chosen.target, now)):
             return self._book(demand, costs, chosen, now)
         if not queue.has_room_for(demand.tenant):
@@ -238,6 +114,29 @@ class Dispatcher:
 
     def report(self, target: Target, report: EngineReport, now: float) -> None:
         target.take_report(report, now)
+        scaling.sample(target, self.estimates, now)
+
+    def warm(self, targets: Sequence[Target], now: float) -> list[Booking]:
+        """One-token requests to send now, which fill new targets and empty draining ones.
+
+        Call it about every 0.1 s, with all the available and draining targets that do whole jobs.
+        """
+        return self._warmer.step(targets, now)
+
+    def unmoved_tokens(self, target: Target, now: float) -> int:
+        """What a draining target holds that is still to be moved. At 0 it may be stopped."""
+        return self._warmer.unmoved_tokens(target, now)
+
+    def engines_needed(self, targets: Sequence[Target], now: float) -> float:
+        """How many such targets their recent load requires. They must be of one group."""
+        held = max((self._queue.targets[target] for target in targets), default=0)
+        return scaling.engines_needed(targets, held, self.estimates, now)
+
+    def loss_s(self, target: Target, now: float) -> float:
+        """The prefill that it would take to replace what only this target holds."""
+        live = self._warmer.prefixes.live(target.conversations, target.cache_tokens, now)
+        work = sum(prefill_work(one.shared_tokens, len(one)) for one in live)
+        return work * self.estimates.pace.prefill
 
     def prefill_seconds(self, target: Target, tokens: int) -> float:
         """What a hit of this many tokens would save."""
@@ -256,12 +155,14 @@ class Dispatcher:
             prompt = demand.prompts.get(group) or demand.prompt_for(group)
             caches = [target.cache_for(prompt) for target in members]
             hits = self._index.match(prompt, caches, now)
-            batch = None
+            batch = pulls = None
             if demand.batch > 1:
                 siblings = map(Prompt.whole, prompt.layout.siblings)
                 sampled = [self._index.match(one, caches, now) for one in siblings]
                 batch = batch_work(prompt, demand.batch, hits, sampled)
-            priced = price(demand, prompt, members, hits, batch, self.estimates, now)
+            elif demand.may_pull and self._by_cost:
+                pulls = plan_pulls(self._index, demand, prompt, members, hits, self.estimates, now)
+            priced = price(demand, prompt, members, hits, pulls, batch, self.estimates, now)
             self._credits.apply(priced)
             costs += priced
         return costs
@@ -271,7 +172,16 @@ class Dispatcher:
             return {"in_flight": cost.target.sequences + cost.target.foreign}
         return cost.terms if self._by_cost else {}
 
-    def _choose(self, costs: Sequence[Cost]) -> Cost:
+    def _choose(self, costs: Sequence[Cost], now: float) -> Cost:
+        """A target that is being warmed gets only what no other can serve now, or holds."""
+        chosen = self._cheapest(costs)
+        if now < chosen.target.warming_until:
+            other = self._cheapest([x for x in costs if now >= x.target.warming_until] or costs)
+            if other.hit.tokens >= chosen.held_tokens and not self._is_busy(other.target, now):
+                return other
+        return chosen
+
+    def _cheapest(self, costs: Sequence[Cost]) -> Cost:
         scores = [one.total_s if self._by_cost else sum(self._terms(one).values()) for one in costs]
         limit = min(scores) + TIE_S
         tied = [cost for cost, score in zip(costs, scores, strict=True) if score <= limit]
@@ -283,9 +193,17 @@ class Dispatcher:
         chosen.target.passed_over = 0
         group = [cost for cost in costs if cost.target.group == chosen.target.group]
         self._credits.record(group, chosen)
-        best_tokens = max([cost.hit.tokens for cost in costs])
-        cache = chosen.target.cache_for(chosen.prompt)
-        forecast = Forecast(self._index, cache, chosen.prompt, chosen.hit, now)
+        booking = self._enter(demand, chosen, max([cost.hit.tokens for cost in costs]), now)
+        if self._by_cost and demand.generates and chosen.prompt.total_tokens >= MIN_TOKENS:
+            shared = max([cost.held_tokens for cost in group if cost is not chosen], default=0)
+            self._warmer.note(booking, shared, now)
+        return booking
+
+    def _enter(self, demand: Demand, chosen: Cost, best_tokens: int, now: float) -> Booking:
+        cache, source = chosen.target.cache_for(chosen.prompt), chosen.pull.source
+        forecast = Forecast(
+            self._index, cache, chosen.prompt, chosen.hit, now, source.cache if source else None
+        )
         return Booking(demand, chosen, forecast, best_tokens, self.estimates, now)
 
     def _scan(self, busy: set[Target], free: set[Target], now: float) -> Iterator[Released]:
@@ -296,7 +214,7 @@ class Dispatcher:
             if free.isdisjoint(held.candidates):
                 continue
             costs = self._price_again(held, free, now)
-            target = self._choose(costs).target if costs else None
+            target = self._choose(costs, now).target if costs else None
             if target in busy:
                 passed_over += 1
                 continue
@@ -316,7 +234,7 @@ class Dispatcher:
 
     def _let_go(self, held: Held, costs: list[Cost], now: float) -> Released:
         self._queue.remove(held.demand, served=bool(costs))
-        booking = self._book(held.demand, costs, self._choose(costs), now) if costs else None
+        booking = self._book(held.demand, costs, self._choose(costs, now), now) if costs else None
         return held.demand, booking
 
     def _plan_wake(self, now: float) -> None:

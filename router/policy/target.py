@@ -6,13 +6,14 @@ has a *slowdown* that applies to all kinds.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from router.cache.backend import BackendCache
 from router.cache.encoder import EncoderCache
 from router.cache.index import Hit
+from router.policy.prefixes import Prefix
 from router.protocol.prompt import MediaItem, Prompt
 
 PREFILL_TOKEN_S = 26e-6  # at the start of a prompt
@@ -20,12 +21,17 @@ ATTENTION_PARITY_TOKENS = 24_000  # the depth at which attention doubles a token
 ENCODE_TOKEN_S = 18e-6  # in the vision encoder
 STEP_S = 0.007  # reading the weights
 STEP_CONTEXT_TOKEN_S = 55e-9  # reading one token's KV
+LOAD_TOKEN_S = 4e-6  # from the CPU tier to the GPU: 147 kB over PCIe 5
+STORAGE_TOKEN_S = 13e-6  # from a disk or a shared store to the GPU
+PULL_TOKEN_S = 15e-6  # from another engine's CPU tier to its own, at 10 GB/s
 OVERHEAD_S = 0.005  # the hop to the engine, and its frontend
 
 # Averages are over about this many replies, so that one outlier moves them little.
 WINDOW_REPLIES = 30
 # No GPU is five times an H100, nor any CPU this slow: such times come from something else.
 MIN_PACE, MAX_PACE = 0.2, 20_000.0
+# Pulls that look slow are avoided, so their pace returns to prefill's over this many replies.
+RETRY_REPLIES = 1000
 # A smaller ratio between machines is taken for noise, so that equal ones are treated as equal.
 MIN_SLOWDOWN = 1.3
 # A target that looks slow is avoided, and would otherwise never be seen to have recovered.
@@ -42,6 +48,9 @@ class Work(NamedTuple):
     encode: float = 0.0
     decode: float = 0.0
     overhead: float = 0.0
+    load: float = 0.0
+    storage: float = 0.0
+    pull: float = 0.0
 
 
 def prefill_work(start: int, stop: int) -> float:
@@ -69,10 +78,13 @@ class Slowdown:
 
 class Estimates:
     def __init__(self) -> None:
-        self.pace = Work(1.0, 1.0, 1.0, 1.0)
+        self.pace = Work(*[1.0] * len(Work._fields))
         self.output_tokens = 128.0  # of a typical reply
         self.prefill_work = 0.03  # of a typical request
         self._replies = [0.0] * len(self.pace)  # by kind: its shares of the times so far
+
+    def seconds(self, work: Work) -> float:
+        return sum(map(float.__mul__, self.pace, work))
 
     def learn(self, slowdown: Slowdown, work: Work, seconds: float, now: float) -> None:
         """Each kind of work is blamed for the error by its share of the expected time."""
@@ -88,6 +100,8 @@ class Estimates:
             self._replies[kind] = min(WINDOW_REPLIES, self._replies[kind] + share)
             corrected = pace * ratio ** (share / self._replies[kind])
             paces.append(max(MIN_PACE, min(MAX_PACE, corrected)))
+        if not work.pull and paces[-1] > paces[0]:
+            paces[-1] *= (paces[0] / paces[-1]) ** (1 / RETRY_REPLIES)
         self.pace = Work(*paces)
 
 
@@ -98,6 +112,21 @@ class EngineReport:
     running: int
     waiting: int
     kv_usage: float
+
+
+@dataclass(slots=True)
+class Load:
+    """One target's moving averages. See scaling.py."""
+
+    sampled_at: float | None = None
+    booked_work: float = 0.0  # by then
+    weight: float = 0.0  # of the samples so far, by which the others are to be divided
+    prefill: float = 0.0  # the share of its time that our prompts take
+    reading: float = 0.0  # the share of a decoding step that reads KV
+    memory: float = 0.0  # the share of its KV cache in use
+    own: float = 0.0  # requests
+    foreign: float = 0.0
+    waiting: float = 0.0
 
 
 @dataclass(slots=True, eq=False)
@@ -115,6 +144,11 @@ class Target:
     sources: set["Target"] = field(default_factory=set)  # that it is proven to pull from
     is_draining: bool = False  # it is not available, but still a source
     is_new: bool = False  # it has just become available, and has not been warmed
+    awaits_sources: bool = False  # pairs that it is part of are still being probed
+    adapters: Container[str] = frozenset()  # that it can serve
+    warming_until: float = -math.inf  # till then, other targets come first
+    conversations: dict[int, Prefix] = field(default_factory=dict)  # it served last; oldest first
+    load: Load = field(default_factory=Load)
 
     # The ledger, which bookings keep.
     sequences: int = 0  # one for each prompt and sample, as the engine counts its requests
@@ -128,6 +162,7 @@ class Target:
     booked_work: float = 0.0  # all prefill and encoding ever sent
     peak_sequences: int = 0  # since the last report
     pulls_served: int = 0  # requests in flight that name it as their source
+    sent_at: float = -math.inf  # when it should have sent all that they pull
     passed_over: int = 0  # requests that it could have served since its last one
 
     # What the last report added to the ledger.
@@ -144,6 +179,12 @@ class Target:
         """The KV that a step reads. A shared prefix is read for each request."""
         correction = self.kv_correction if self.kv_correction > 0 else 0.0
         return self.context_tokens + self.reread_tokens + correction
+
+    @property
+    def cache_tokens(self) -> int:
+        """What it can hold. A tier also has what is on the GPU."""
+        cache = self.cache
+        return max(cache.capacity_blocks, len(cache.cpu.hashes)) * cache.geometry.block_tokens
 
     def step_work(self) -> float:
         return STEP_S + self.read_tokens * STEP_CONTEXT_TOKEN_S

@@ -2,6 +2,7 @@
 
 import itertools
 
+from router.cache.events import BlockStored
 from router.cache.index import CacheIndex
 from router.policy.demand import Demand
 from router.policy.dispatcher import Dispatcher
@@ -41,9 +42,30 @@ class Fleet:
     def hold(self, target, tokens):
         target.cache.vouch(prompt(tokens).layout, len(tokens) // BLOCK)
 
+    def hold_in_tier(self, target, tokens):
+        """On its GPU and in its CPU tier, as events tell."""
+        count = len(tokens) // BLOCK
+        hashes = [hash((tokens[at * BLOCK], at)) for at in range(count)]
+        on_gpu = BlockStored(hashes, None, tokens[: count * BLOCK], BLOCK)
+        in_tier = [BlockStored([one], None, [], 0, medium="CPU") for one in hashes]
+        target.cache.has_events = True
+        target.cache.apply([on_gpu, *in_tier], self.now)
+
+    def connect(self):
+        for target in self.targets:
+            target.sources = set(self.targets) - {target}
+
+    def drain(self, target):
+        target.available, target.is_draining = False, True
+
+    def warm(self):
+        self.now += 0.1
+        return self.dispatcher.warm(self.targets, self.now)
+
     def demand(self, tokens, on=None, streamed=True, **fields):
         what = tokens if isinstance(tokens, Prompt) else prompt(tokens)
-        return Demand([on] if on else list(self.targets), {None: what}, streamed=streamed, **fields)
+        available = [target for target in self.targets if target.available]
+        return Demand([on] if on else available, {None: what}, streamed=streamed, **fields)
 
     def send(self, tokens, on=None, **fields):
         return self.submit(self.demand(tokens, on, **fields))

@@ -55,8 +55,8 @@ def test_slower_tiers_cost_more_than_the_gpu_and_less_than_computing():
         if medium != "GPU":
             events += [BlockStored(hashes, None, [], BLOCK, medium=medium), BlockRemoved(hashes)]
         target.cache.apply(events, fleet.now)
-    gpu, cpu, storage, cold = (terms["prefill"] for terms in fleet.terms([*tokens, 0]))
-    assert (cpu - gpu, storage - gpu) == approx((1600 * 26e-6 * 0.15, 1600 * 26e-6 * 0.5))
+    gpu, cpu, storage, cold = (x["transfer"] + x["prefill"] for x in fleet.terms([*tokens, 0]))
+    assert (cpu - gpu, storage - gpu) == approx((1600 * 4e-6, 1600 * 13e-6))
     assert storage < cold
 
 

@@ -1,18 +1,21 @@
 """Other routers' rules, each with its own defaults. Ties are broken at random.
 
 As in their sources, for one backend: `n` requests are in flight, and `q` uncached tokens belong
-to those that have no first token yet.
+to those that have no first token yet. Those that read events also read the CPU tier's.
 """
 
 import bisect
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
+from itertools import repeat
+from operator import or_
 from random import Random
 
 from bench.simulator.engine import Call, Change, Stored
 from bench.simulator.fleet import Gauges, Router
 from bench.simulator.jobs import Job
+from bench.simulator.tier import Offloaded
 from router.tools.engine import timing
 from router.tools.engine.scheduler import Limits
 
@@ -47,14 +50,21 @@ class Holders:
                 gone += 1
         return gone
 
-    def depths(self, prefixes: Sequence[int]) -> list[int]:
-        """By backend, how many of the leading ones it holds."""
+    def forget(self, backend: int) -> None:
+        kept, self._spares[backend] = ~(1 << backend), {}
+        self._masks = {prefix: mask & kept for prefix, mask in self._masks.items() if mask & kept}
+
+    def depths(self, prefixes: Sequence[int], tier: "Holders | None" = None) -> list[int]:
+        """By backend, how many of the leading ones it holds, here or in its `tier`."""
+        masks: Iterable[int] = map(self._masks.get, prefixes, repeat(0))
+        if tier:
+            masks = map(or_, masks, map(tier._masks.get, prefixes, repeat(0)))
         depths = [0] * len(self._spares)
         holding = (1 << len(depths)) - 1
-        for depth, mask in enumerate([*map(self._masks.get, prefixes), 0]):
+        for depth, mask in enumerate([*masks, 0]):
             if mask == holding:
                 continue
-            lost = holding & ~(mask or 0)
+            lost = holding & ~mask
             holding ^= lost
             while lost and depth:
                 backend = lost.bit_length() - 1
@@ -92,6 +102,11 @@ class Peer(Router):
     def scraped(self, gauges: list[Gauges], now: float) -> None:
         self.gauges = gauges
 
+    def replaced(self, backend: int, now: float) -> None:
+        self.n[backend] = self.q[backend] = 0
+        self.gauges[backend] = Gauges(0, 0, 0.0)
+        self.holders.forget(backend)
+
     def least(self, costs: Sequence[float], among: Sequence[int] | None = None) -> int:
         lowest = min(costs) if among is None else min(costs[i] for i in among)
         return self.random.choice([i for i in among or self.backends if costs[i] == lowest])
@@ -108,10 +123,33 @@ class RoundRobin(Peer):
 class EventPeer(Peer):
     """Has an exact index, fed by KV events."""
 
+    TIER_CREDIT = 0.8  # of a block in the CPU tier: the default of llm-d and of vllm-router
+
+    def __init__(self, backends: int, limits: Limits, random: Random) -> None:
+        super().__init__(backends, limits, random)
+        self._tier: Holders | None = None
+
+    def replaced(self, backend: int, now: float) -> None:
+        super().replaced(backend, now)
+        if self._tier:
+            self._tier.forget(backend)
+
+    def matched(self, blocks: Sequence[int]) -> Sequence[float]:
+        """By backend, in blocks."""
+        on_gpu = self.holders.depths(blocks)
+        if not self._tier:
+            return on_gpu
+        both = zip(on_gpu, self.holders.depths(blocks, self._tier), strict=True)
+        return [gpu + self.TIER_CREDIT * (reach - gpu) for gpu, reach in both]
+
     def cache_changed(self, backend: int, changes: list[Change], now: float) -> None:
         for change in changes:
             if isinstance(change, Stored):
                 self.holders.add(backend, change.job.blocks[change.start : change.stop])
+            elif isinstance(change, Offloaded):
+                self._tier = self._tier or Holders(len(self.backends))
+                self._tier.add(backend, change.stored)
+                self._tier.remove(backend, change.evicted)
             else:
                 self.holders.remove(backend, change)
 
@@ -134,7 +172,7 @@ class LlmD(EventPeer):
             self.KV_USE * gauges.kv_usage
             + self.QUEUE * gauges.waiting / spread
             - self.PREFIX * matched / total
-            for gauges, matched in zip(self.gauges, self.holders.depths(blocks), strict=True)
+            for gauges, matched in zip(self.gauges, self.matched(blocks), strict=True)
         ]
         return self.least(costs), 0
 
@@ -148,12 +186,13 @@ class LlmDPrecise(LlmD):
 class LlmDTokenLoad(EventPeer):
     """The prefix affinity filter, then the token load scorer."""
 
+    TIER_CREDIT = 1.0  # at 0.8, a prompt in the tier would never pass the filter
     # Its default is for a 32B model and is meant to be recalibrated: here, to a full batch.
     TOKENS_PER_S = 1 / (timing.LINEAR_TOKEN_S + 4096 * timing.ATTENTION_PAIR_S)
 
     def choose(self, job: Job) -> tuple[int, int]:
         blocks, size, q = self.prompt_blocks(job), self.limits.block_size, self.q
-        matched = self.holders.depths(blocks)
+        matched = self.matched(blocks)
         enough = 0.8 * (len(blocks) or 1)
         sticky = [i for i in self.backends if matched[i] >= enough]
         others = [q[i] for i in self.backends if matched[i] < enough]
@@ -164,11 +203,13 @@ class LlmDTokenLoad(EventPeer):
             for queued, hit in zip(q, matched, strict=True)
         ]
         backend = self.least(costs, sticky or None)
-        return backend, job.prompt_tokens - matched[backend] * size
+        return backend, job.prompt_tokens - round(matched[backend] * size)
 
 
 class Dynamo(EventPeer):
     """Blocks to prefill plus blocks in use, where running requests share their prefixes."""
+
+    TIER_CREDIT = 0.75
 
     def __init__(self, backends: int, limits: Limits, random: Random) -> None:
         super().__init__(backends, limits, random)
@@ -177,7 +218,7 @@ class Dynamo(EventPeer):
 
     def choose(self, job: Job) -> tuple[int, int]:
         blocks, size, length = self.prompt_blocks(job), self.limits.block_size, job.prompt_tokens
-        matched = self.holders.depths(blocks)
+        matched = self.matched(blocks)
         columns = self.q, matched, self._active_blocks, self._active.depths(blocks), self.n
         # Each running request also has an unfinished block of its own.
         costs = [
@@ -186,7 +227,12 @@ class Dynamo(EventPeer):
         ]
         backend = self.least(costs)
         self._active_blocks[backend] += self._active.add(backend, blocks)
-        return backend, length - matched[backend] * size
+        return backend, length - round(matched[backend] * size)
+
+    def replaced(self, backend: int, now: float) -> None:
+        super().replaced(backend, now)
+        self._active.forget(backend)
+        self._active_blocks[backend] = 0
 
     def finish(self, call: Call, now: float) -> None:
         super().finish(call, now)
@@ -200,7 +246,7 @@ class KvAware(EventPeer):
     def choose(self, job: Job) -> tuple[int, int]:
         size, length = self.limits.block_size, job.text_lengths[-1]
         blocks = job.blocks[: (job.media[0].offset if job.media else length - 1) // size]
-        cached = [depth * size for depth in self.holders.depths(blocks)]
+        cached = [round(depth * size) for depth in self.matched(blocks)]
         backend = self.least_product(length, cached, blocks[0] if blocks else None)
         return backend, length - cached[backend]
 
@@ -247,6 +293,9 @@ class LMetric(KvAware):
 
 class HistoryPeer(Peer):
     """Has a tree of the text that it routed. At its default size, no run here fills that."""
+
+    def preloaded(self, job: Job, backend: int, now: float) -> None:
+        self.holders.add(backend, job.text_prefixes)
 
     def best_holders(self, job: Job) -> list[int]:
         """Those with the longest match, if that is over 30% of the text."""

@@ -1,8 +1,8 @@
 """What arrives when. Every router of a row gets the same arrival times and the same sessions."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from random import Random
 from typing import Any, Protocol
 
@@ -24,6 +24,8 @@ class Replay:
     measured: slice
     take: Callable[[], tuple[Job, Any]]
     release: Callable[[Any], None]
+    past: Sequence[tuple[float, Job]] = ()  # prompts that the caches start with, and their times
+    follows: Mapping[Job, Job] = field(default_factory=dict)  # whose reply a job waits for
 
 
 class Traffic(Protocol):

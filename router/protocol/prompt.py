@@ -51,6 +51,8 @@ _OPENS_PARTS = re.compile(rb'\[\s*["{]').match
 
 def pack_tokens(token_ids: Sequence[int]) -> bytes:
     """Raises struct.error for an id that does not fit."""
+    if isinstance(token_ids, array) and token_ids.typecode == "I":
+        return token_ids.tobytes()
     packed = array("I")
     try:
         # A third faster than struct.pack, or than the constructor.

@@ -18,7 +18,7 @@ from router.proxy import server as proxy
 from router.settings import MIB, BackendSettings, Settings
 
 PAGE = Path(__file__).with_name("reference.md")
-_OPEN_LABELS = ("backend", "rank")
+_OPEN_LABELS = ("backend", "rank", "model", "role")
 
 Row = Sequence[str]
 
@@ -68,6 +68,7 @@ def _main_routes() -> Iterator[Row]:
 async def _metrics() -> list[Row]:
     async with running(Settings(port=0, admin_port=0)) as app:
         app.metrics.fleet.keep([BackendSettings(url="http://engine")])  # with no monitor
+        app.metrics.fleet.ranks[0].available = True
         families = list(app.metrics.collect())
     rows: list[Row] = []
     for family in families:

@@ -7,18 +7,22 @@ import secrets
 import ssl
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
+from router.admin.drain import DrainRoute
 from router.admin.metrics import RouterMetrics
 from router.admin.server import Admin
 from router.admin.state import State
 from router.cache.index import CacheIndex
+from router.fleet.completions import Completions
 from router.fleet.discovery import Discovery
+from router.fleet.drain import Drains
 from router.fleet.fleet import Fleet
 from router.fleet.inbox import event_context
 from router.fleet.membership import Membership
 from router.fleet.monitor import Intervals, Monitor
+from router.fleet.pulls import Pairs
 from router.layout.renderers import Renderers
 from router.layout.resolver import Resolver
 from router.media.frontend import FrontendDecoder
@@ -31,12 +35,14 @@ from router.proxy.server import Proxy
 from router.routing.core import Core
 from router.routing.intake import Intake
 from router.routing.keys import Keys
+from router.routing.pulls import PullWatch
 from router.routing.retries import Retries
 from router.routing.router import Router
 from router.routing.stages import Stages
 from router.routing.stats import Stats, Tracer
 from router.routing.stored import StoredResponses
 from router.routing.tenants import Tenants
+from router.routing.warming import Warmer
 from router.routing.worker import Workers
 from router.settings import Settings, TlsSettings
 from router.upstream import Upstream
@@ -86,12 +92,14 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     probe_headers = {**settings.backend_headers, "Via": via}
     discovery = Discovery(settings, intervals.probe_s)
     stack.push_async_callback(discovery.close)
+    drains = Drains(dispatcher, limits, intervals.warm_s)
     membership = Membership(
         fleet,
         discovery,
         lambda backend: Monitor(
             backend, fleet, upstream, probe_headers, events, core.report, intervals
         ),
+        drains,
     )
     refresh = membership.refresh_models
 
@@ -112,7 +120,16 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     stored, tracer = StoredResponses(fleet, upstream), _start_tracer(stack, settings.otlp_endpoint)
     tenants = Tenants(settings, fleet, keys)
     intake = Intake(settings, fleet, tenants, workers, decoder)
-    router = Router(core, fleet, refresh, resolver, stages, stored, stats, tracer)
+    completions = Completions(upstream, probe_headers)
+    pairs = Pairs(fleet, index, completions, intervals.probe_pull_s)
+    pulls = PullWatch(pairs, stats.pulls, intervals.pull_s)
+    router = Router(core, fleet, refresh, resolver, stages, pulls, stored, stats, tracer)
+    warmed, patience_s = stats.warmed_tokens, intervals.stall_s
+    warmer = Warmer(fleet, dispatcher, completions, pairs, router.made_room, warmed, patience_s)
+    for busy in (pairs, warmer):
+        stack.push_async_callback(busy.close)
+    steps = pulls.advance, pairs.advance, warmer.advance
+    stack.callback(asyncio.create_task(_every(intervals.warm_s, *steps)).cancel)
     proxy = Proxy(
         tenants=tenants,
         intake=intake,
@@ -137,11 +154,19 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     warnings = [intake.warnings, *([decoder.warnings] if decoder else [])]
     state = State(fleet, renderers, dispatcher, discovery, stats, warnings)
     names = [*settings.admin_names, settings.admin_host.lower()]
+    identify = tenants.identify if settings.tenants else None
     pages = Admin(
-        metrics, state, proxy.explain, tenants.identify if settings.tenants else None, names
+        metrics, state, proxy.explain, DrainRoute(fleet, drains, settings), identify, names
     )
     admin = Listener(pages.handle, limits, Counter(), lambda: _descriptor_limit() // 8)
     return App(main, admin, proxy, metrics, membership)
+
+
+async def _every(seconds: float, *steps: Callable[[], None]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        for step in steps:
+            step()
 
 
 async def _tidy(fleet: Fleet, index: CacheIndex, upstream: Upstream, stats: Stats) -> None:

@@ -52,6 +52,14 @@ def _event_endpoint(text: str) -> str:
     return text
 
 
+def _host_and_port(text: str) -> str:
+    """The host stays as it is spelt, since an engine knows itself by no other name."""
+    found = re.fullmatch(r"(?:tcp://)?([\w.-]+):(\d{1,5})", text.strip(), re.ASCII)
+    if not found or not 0 < int(found[2]) < 65536 or found[1] == "0.0.0.0":
+        raise ValueError("must be the engine's own host and port, such as 10.0.0.5:5710")
+    return f"{found[1]}:{int(found[2])}"
+
+
 def _host_name(text: str) -> str:
     """People have the URL at hand, or the name with its port."""
     found = re.fullmatch(r"(?:https?://)?([\w.-]+?)\.?(?::\d+)?/?", text.strip().lower(), re.ASCII)
@@ -101,6 +109,8 @@ class BackendSettings(Section):
     """The engine's flag of that name, if it is set. Needed for `prefix_lm`."""
     ec_events: Annotated[str, AfterValidator(_event_endpoint)] | None = None
     """Its encoder-cache events, such as `tcp://10.0.0.5:6558`."""
+    kv_source: Annotated[str, AfterValidator(_host_and_port)] | None = None
+    """`HOST:PORT` of its P2P tier, spelt as the engine spells it. Turns pulls on."""
 
     @model_validator(mode="before")
     @classmethod
@@ -206,7 +216,9 @@ class LimitSettings(Section):
     backend_silence_s: PositiveFloat | None = None
     """Ends a request whose backend sends nothing for this long, even if it makes progress."""
     drain_s: PositiveFloat = 600.0
-    """How long open requests may take after SIGTERM."""
+    """How long open requests may take after SIGTERM, or on a draining backend."""
+    handover_s: PositiveFloat = 120.0
+    """How long a draining backend is waited for while its conversations move."""
 
     @model_validator(mode="after")
     def _one_body_fits(self) -> Self:

@@ -16,7 +16,7 @@ from tests.support.prompts import MODEL
 from tests.support.router import RouterClient
 from tests.support.waiting import eventually
 
-QUICK = Intervals(probe_s=0.03, identify_s=0.15, busy_report_s=0.03)
+QUICK = Intervals(probe_s=0.03, identify_s=0.15, busy_report_s=0.03, warm_s=0.03)
 
 
 @pytest.fixture

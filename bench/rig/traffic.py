@@ -28,7 +28,9 @@ class Traffic:
     warmup_s: float
     duration_s: float
 
-    def step(self, name: str, url: str, model: str, time_scale: float) -> Step:
+    def step(
+        self, name: str, url: str, model: str, time_scale: float, may_fail: bool = False
+    ) -> Step:
         """Every call has the same lengths and arrival times, with new words and pixels."""
         plan = Plan(
             targets=[Target(name, url)],
@@ -41,7 +43,7 @@ class Traffic:
             seed=self.workload.seed,
         )
         (step,) = uvloop.run(run(plan)).steps
-        if step.errors:
+        if step.errors and not may_fail:
             raise BenchmarkError(f"not every request to {name} succeeded: {step.errors}")
         return step
 

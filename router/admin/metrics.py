@@ -10,6 +10,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from router.admin.scaling import pools
 from router.cache.backend import SKIP_REASONS
 from router.cache.index import CAUSES
 from router.fleet.backend import Rank
@@ -21,10 +22,12 @@ from router.media.frontend import FrontendDecoder
 from router.media.store import COUNTS
 from router.policy.dispatcher import Dispatcher
 from router.protocol.apis import APIS
+from router.routing import pulls
 from router.routing.intake import BodyMemory
 from router.routing.job import RETRY_REASONS
 from router.routing.plan import BASES, OUTCOMES
 from router.routing.stats import BackendStats, Stats
+from router.routing.warming import WAYS
 
 REFUSALS = (
     *("bad_http", "not_json", "bad_field", "refused_field", "bad_media"),
@@ -49,6 +52,8 @@ REFUSALS = (
 _HITS = {"best": "best available", "predicted": "predicted", "actual": "actual"}
 _OF_RANKS: dict[str, tuple[Callable[[Rank], float], str]] = {
     "backend_up": (lambda rank: rank.is_up, "1 while it gets traffic."),
+    "backend_draining": (lambda rank: bool(rank.backend.drains), "1 while it drains."),
+    "pull_sources": (lambda rank: len(rank.sources), "Ranks that it is proven to pull from."),
     "in_flight": (lambda rank: rank.in_flight, "This router's open requests there."),
     "queued_tokens": (lambda rank: rank.queued_tokens, "Their tokens that are yet to be computed."),
     "index_blocks": (
@@ -85,6 +90,8 @@ class RouterMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         for part in (self._requests, self._predictions, self._backends, self._layouts, self._media):
             yield from part()
+        yield from self._transfers()
+        yield from self._scaling()
 
     def _by_backend(self, name: str, text: str, counts: str, **label: Sequence[str]) -> Metric:
         def read(url: str, word: str) -> Any:
@@ -148,6 +155,23 @@ class RouterMetrics(Collector):
         yield _counts("discovered_servers", text, self.discovery.found, source=KINDS)
         text = "Failed look-ups, and pods with a bad label or annotation."
         yield _counts("discovery_errors_total", text, self.discovery.errors, source=KINDS)
+
+    def _transfers(self) -> Iterator[Metric]:
+        stats = self.stats
+        text = "Requests that named a source. After `stalled` or `failed`, they went without."
+        yield _counts("pulls_total", text, stats.pulls, outcome=pulls.OUTCOMES)
+        text = "Tokens that those which are `done` were to pull."
+        yield _gauge("pulled_tokens_total", text, stats.pulls["tokens"])
+        text = "Tokens put on new engines, or moved from draining ones, ahead of any request."
+        yield _counts("warmed_tokens_total", text, stats.warmed_tokens, by=WAYS)
+
+    def _scaling(self) -> Iterator[Metric]:
+        every = pools(self.fleet, self.dispatcher)
+        rows = [((pool.model, pool.role), pool.engines_needed) for pool in every]
+        yield _family("engines_needed", "Engines that the load requires.", ["model", "role"], rows)
+        text = "Prefill that it would take to make up for its cache. Remove the lowest first."
+        losses = [((url,), seconds) for pool in every for url, seconds in pool.loss_s.items()]
+        yield _family("backend_loss_seconds", text, ["backend"], losses)
 
     def _layouts(self) -> Iterator[Metric]:
         resolver = self.resolver

@@ -14,6 +14,7 @@ from prometheus_client import (
 )
 from prometheus_client.registry import Collector
 
+from router.admin.drain import DrainRoute
 from router.admin.origin import refuse_other_sites
 from router.admin.page import status_page
 from router.admin.state import State, describe_choice
@@ -24,11 +25,14 @@ from router.routing.router import Explanation
 
 EXPLAIN = "/explain"
 SERIES_PER_TURN = 500
+SMALL_BODY_S = 10.0
 ROUTES = {
     "GET /": "The status page.",
     "GET /metrics": "Prometheus metrics.",
     "GET /state": "The fleet and the latest decisions, as JSON.",
     f"POST {EXPLAIN}/<inference path>": "Where a request would go, and why.",
+    "POST /drain": 'Drains the backend `{"url": ...}`, and answers when it may be stopped.',
+    "DELETE /drain": "With the same body, puts it back in service.",
 }
 
 
@@ -38,6 +42,7 @@ class Admin:
         metrics: Collector,
         state: State,
         explain: Callable[[web.BaseRequest, str], Awaitable[Explanation]],
+        drain: DrainRoute,
         identify: Callable[[Mapping[str, str]], Tenant] | None,  # if there are tenants
         names: Collection[str],
     ) -> None:
@@ -45,6 +50,7 @@ class Admin:
         self._collectors = metrics, ProcessCollector(registry=None)
         self._state = state
         self._explain = explain
+        self._drain = drain
         self._identify = identify
         self._names = names
         self._page, self._page_headers = status_page()
@@ -56,6 +62,9 @@ class Admin:
         if method == "POST" and path.startswith(EXPLAIN) and path.removeprefix(EXPLAIN) in APIS:
             explanation = await self._explain(request, path.removeprefix(EXPLAIN))
             return web.json_response(describe_choice(*explanation))
+        if method in ("POST", "DELETE") and path == "/drain":
+            body, key = await _small_body(request), request.headers.get("Authorization", "")
+            return web.json_response(await self._drain.answer(method, body, request.remote, key))
         if method == "GET" and path == "/":
             return web.Response(body=self._page, headers=self._page_headers)
         if method == "GET" and path == "/state":
@@ -83,6 +92,14 @@ class Admin:
                 series = 0
                 await asyncio.sleep(0)
         return web.Response(body=b"".join(page), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def _small_body(request: web.BaseRequest) -> bytes:
+    try:
+        async with asyncio.timeout(SMALL_BODY_S):
+            return await request.read()
+    except (TimeoutError, web.HTTPRequestEntityTooLarge, web.RequestPayloadError):
+        raise ApiError(400, "bad_http", "The body is too long, too slow or broken.") from None
 
 
 class _OneFamily(Collector):

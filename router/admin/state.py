@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, cast
 
+from router.admin.scaling import pools
 from router.fleet.backend import Backend, Rank
 from router.fleet.discovery import Discovery
 from router.fleet.fleet import Fleet
@@ -36,6 +37,16 @@ class State:
             "renderers": list(map(self._render_server, self.fleet.render_servers.values())),
             "warnings": [*own, *self.discovery.warnings],
             "queued_requests": self.dispatcher.held,
+            "scaling": [
+                {
+                    "model": pool.model,
+                    "role": pool.role,
+                    "engines": len(pool.loss_s),
+                    "engines_needed": round(pool.engines_needed, 2),
+                    "cheapest_to_lose": min(pool.loss_s, key=pool.loss_s.__getitem__),
+                }
+                for pool in pools(self.fleet, self.dispatcher)
+            ],
             "totals": _totals(self.stats.backends.values(), self.fleet.ranks),
             "decisions_need_key": tenant == "",
             "decisions": [
@@ -69,6 +80,8 @@ class State:
             "rank": rank.number,
             "role": backend.role,
             "healthy": rank.is_up,
+            "draining": bool(backend.drains),
+            "pull_sources": len(rank.sources),
             "engine_name": backend.engine.NAME,
             "version": backend.identity.version,
             "models": backend.model_names,
@@ -108,6 +121,8 @@ def describe_choice(chosen: Offer, offers: Sequence[Offer], render_failure: str 
                 "rank": rank.number,
                 "cached_tokens": offer.hit.tokens,
                 "offloaded_tokens": offer.hit.cpu_tokens + offer.hit.storage_tokens,
+                "pulled_tokens": offer.hit.pulled_tokens,
+                "source": cast(Rank, offer.source).backend.url if offer.source else None,
                 "in_flight": rank.in_flight,
                 "cost": round(sum(offer.terms.values()), 6),
                 "terms": {name: round(value, 6) for name, value in offer.terms.items()},

@@ -44,6 +44,7 @@ class RankMetrics:
     queried: float | None = None
     hit: float = 0.0
     generated: float = 0.0
+    deferred: int | None = None  # those of the waiting that wait for a transfer or the like
 
 
 @dataclass(slots=True)
@@ -113,6 +114,7 @@ class Engine(Protocol):
     REFUSES_UNKNOWN_MODELS: bool  # else its own model answers under any name
     HAS_RADIX_CACHE: bool  # see cache/radix.py
     KEEPS_MEDIA: bool  # so that it can be sent a `uuid` alone
+    PULLS: bool  # KV from the engine that a request names
     SALTS_JSON_ROUTES: bool  # else it takes `cache_salt` only on the generation APIs
     ADVICE: Mapping[str, str]  # a warning with its cure, by topic
     FLAGS: Mapping[str, str]  # the one that gives the best level of "layouts", "cache" and "checks"
@@ -134,6 +136,7 @@ class Engine(Protocol):
     def obeys_rank_header(self, api: Api | None, version: str | None) -> bool: ...
 
     def prefill_fields(self, api: Api | None, present: Collection[str]) -> dict[str, Any]: ...
+    def pull_fields(self, host: str, port: int) -> dict[str, Any]: ...
     def embedding_fields(self, embeddings: Mapping[str, dict[str, Any]]) -> dict[str, Any]: ...
     def parse_handover(self, reply: bytes) -> Handover: ...
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import math
+import time
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from router.cache.backend import BackendCache
@@ -15,8 +16,9 @@ from router.fleet.adapters import AdapterSlots
 from router.fleet.health import Breaker, Health
 from router.fleet.levels import COSTS, LEVELS, cure
 from router.fleet.subscriber import StreamStatus
-from router.log import Warnings
+from router.log import Warnings, log
 from router.policy.target import Target
+from router.protocol.apis import Api
 from router.settings import BackendSettings
 
 
@@ -38,6 +40,7 @@ class Rank(Target):
     number: int
     health: Health
     pin: str | None = None  # the header value that selects it, if there is a choice
+    kv_source: tuple[str, int] | None = None  # where others pull from it
     awake: bool = True
     tells_capacity: bool = False
     figures: RankMetrics = field(default_factory=RankMetrics)  # as last scraped
@@ -55,6 +58,11 @@ class Rank(Target):
     @property
     def is_up(self) -> bool:
         return self.available and not self.health.is_ejected
+
+    def obeys(self, api: Api | None) -> bool:
+        """Whether a request that is meant for this rank reaches it."""
+        backend = self.backend
+        return not self.pin or backend.engine.obeys_rank_header(api, backend.identity.version)
 
     def take_figures(self, figures: RankMetrics) -> None:
         before, self.figures, self.awake = self.figures, figures, figures.awake
@@ -105,6 +113,10 @@ class Backend:
         self.healthy = False  # by its probes
         self.is_refusing = False  # connections
         self.usable = False
+        # Why it takes no new work: "asked" by POST /drain, or "removed" from discovery.
+        self.drains: set[str] = set()
+        self.draining_since = math.inf
+        self.restarts = 0
         self.recheck = asyncio.Event()  # has it identified anew at once
         # If it checks keys: one that it has accepted, and its reply to /v1/models for that.
         self.authorization: str | None = None
@@ -131,6 +143,25 @@ class Backend:
     def budget_tokens(self) -> float:
         """An engine raises a budget that was not set to fit the model's largest item."""
         return self.settings.max_num_batched_tokens or math.inf
+
+    def with_key(self, headers: Mapping[str, str]) -> dict[str, str]:
+        accepted = self.authorization
+        return {"Authorization": accepted, **headers} if accepted else {**headers}
+
+    def set_drain(self, reason: str, holds: bool) -> None:
+        if holds == (reason in self.drains):
+            return
+        if not self.drains:
+            self.draining_since = time.monotonic()
+            log.info("%s drains, and gets no new requests", self.url)
+        self.drains ^= {reason}
+        if not self.drains:
+            log.info("%s no longer drains", self.url)
+        self.update(changed=True)
+
+    def note_restart(self) -> None:
+        self.restarts += 1
+        self.set_drain("asked", False)
 
     def advise(self, topic: str, holds: bool = True, *details: object) -> None:
         self.warnings.warn(topic, self.engine.ADVICE[topic].format(*details), holds)
@@ -178,7 +209,7 @@ class Backend:
         before = self.ranks
         self.ranks = {one: before.pop(one) if one in before else self._rank(one) for one in numbers}
         for rank in before.values():
-            rank.available = False
+            rank.available = rank.is_draining = False
             rank.cache.reset()
             rank.content_cache.reset()
         self.update(changed=True)
@@ -206,8 +237,18 @@ class Backend:
                 rank.pin = self.engine.rank_pin(self.identity.version, position, rank.number)
             else:
                 rank.pin = None
-            changed |= rank.available != (self.usable and rank.awake)
-            rank.available, rank.group = self.usable and rank.awake, self.group
+            was_available, is_running = rank.available, self.usable and rank.awake
+            rank.available, rank.group = is_running and not self.drains, self.group
+            rank.is_draining = is_running and bool(self.drains)
+            rank.is_new = rank.available and (rank.is_new or not was_available)
+            changed |= rank.available != was_available
+            # Where any name is answered, an adapter's own name gets the base model.
+            rank.adapters = self.adapters if self.engine.REFUSES_UNKNOWN_MODELS else ()
+            if self.settings.kv_source and self.engine.PULLS:
+                host, _, port = self.settings.kv_source.rpartition(":")
+                rank.kv_source = host, int(port) + rank.number
+            else:
+                rank.kv_source = None
             rank.batch_tokens = self.settings.max_num_batched_tokens or rank.batch_tokens
         if changed:
             self._on_change()

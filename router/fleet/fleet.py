@@ -43,7 +43,9 @@ class Route:
     roles: set[str] = field(default_factory=set)
     context_lengths: set[float] = field(default_factory=set)
     is_adapter: bool = False
+    has_equal_weights: bool = True  # false for an adapter's name that may stand for several
     reads_raw_pixels: bool = True  # all of them do
+    has_sources: bool = False  # engines that may pull
     has_pairs: bool = False  # engines that cannot serve alone
 
 
@@ -180,11 +182,16 @@ class Fleet:
         route = Route(self._model_settings.get(model or "", _NO_SETTINGS))
         serving = self.serving(model)
         route.is_adapter = any(model in backend.adapters for backend in serving)
+        if route.is_adapter or model in self._unlisted:
+            cards = (backend.identity.cards.get(model or "") for backend in serving)
+            paths = {card and card.root for card in cards}
+            route.has_equal_weights = len(paths) == 1 and None not in paths
         for backend in serving:
             if not (ranks := [rank for rank in backend.ranks.values() if rank.available]):
                 continue
             route.roles.add(backend.role)
             route.reads_raw_pixels &= backend.engine.reads_raw_pixels(backend.identity.version)
+            route.has_sources |= bool(backend.settings.kv_source)
             route.has_pairs |= bool(backend.bootstrap)
             if backend.role == "encode":
                 route.encoders += ranks

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from router.fleet.backend import Backend
 from router.fleet.discovery import Discovery
+from router.fleet.drain import Drains
 from router.fleet.fleet import Fleet
 from router.fleet.monitor import Monitor
 from router.log import log
@@ -21,12 +22,18 @@ MIN_REFRESH_GAP_S, REFRESH_GAP_PER_BACKEND_S = 0.1, 0.005
 
 class Membership:
     def __init__(
-        self, fleet: Fleet, discovery: Discovery, monitor: Callable[[Backend], Monitor]
+        self,
+        fleet: Fleet,
+        discovery: Discovery,
+        monitor: Callable[[Backend], Monitor],
+        drains: Drains,
     ) -> None:
         self._fleet = fleet
         self._discovery = discovery
         self._start_monitor = monitor
+        self._drains = drains
         self._monitors: dict[Backend, Monitor] = {}
+        self._listed: Sequence[BackendSettings] = ()
         self._tasks: set[asyncio.Task[None]] = set()
         self._next_round: asyncio.Task[None] | None = None  # which has asked nobody yet
         self._refresh_at = 0.0
@@ -43,8 +50,13 @@ class Membership:
 
     async def _follow(self) -> None:
         while True:
-            await self._discovery.changed.wait()
-            await self._catch_up()
+            if self._discovery.changed.is_set():
+                await self._catch_up()
+            elif any("removed" in one.drains for one in self._fleet.backends.values()):
+                await asyncio.sleep(self._drains.poll_s)
+                await self._let_go()
+            else:
+                await self._discovery.changed.wait()
 
     async def _catch_up(self) -> None:
         """Newcomers are probed before others leave, since they may be all that remains."""
@@ -55,8 +67,20 @@ class Membership:
             async with asyncio.timeout(FIRST_PROBES_S):
                 for monitor in list(self._monitors.values()):
                     await monitor.probed.wait()
-        await self.keep(after)
-        for url in sorted({one.url for one in before} - {one.url for one in after}):
+        listed = {one.url for one in after if one.role != "render"}
+        for backend in self._fleet.backends.values():
+            backend.set_drain("removed", backend.url not in listed)
+        self._listed = after
+        await self._let_go()
+
+    async def _let_go(self) -> None:
+        """A backend that is no longer listed stays until its conversations have moved."""
+        removed = [one for one in self._fleet.backends.values() if "removed" in one.drains]
+        staying = [one.settings for one in removed if not self._drains.has_handed_over(one)]
+        before, after = {one.url for one in self._monitors}, [*staying, *self._listed]
+        if {one.settings for one in self._monitors} != set(after):
+            await self.keep(after)
+        for url in sorted(before - {one.url for one in after}):
             log.info("%s has left; its open requests run to their end", url)
 
     async def keep(self, members: Sequence[BackendSettings]) -> None:

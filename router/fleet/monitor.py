@@ -23,6 +23,7 @@ from router.engines.base import (
 )
 from router.engines.identity import identify, list_models
 from router.fleet.backend import Backend, Rank
+from router.fleet.completions import Completions
 from router.fleet.encoder_events import follow_encoder_events
 from router.fleet.fleet import Fleet
 from router.fleet.subscriber import Subscriber
@@ -42,7 +43,7 @@ _SHARED = (
     "In --kv-events-config give each engine ports of its own, as tcp://*:PORT, and publish a "
     "container's under the same numbers. If these URLs are one engine, name it once."
 )
-CANARY = b'{"prompt":"Hi","max_tokens":1}'
+CANARY = {"prompt": "Hi", "max_tokens": 1}
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +52,9 @@ class Intervals:
     identify_s: float = 5.0
     busy_report_s: float = REPORT_INTERVAL_S
     stall_s: float = 5.0  # without progress, after which an engine counts as stalled
+    pull_s: float = 2.0  # beyond its expected time, after which a pull counts as stalled
+    probe_pull_s: float = 20.0  # for each step of a probe: the first between two takes seconds
+    warm_s: float = 0.1  # between looks at what to probe, warm and move
 
 
 class Monitor:
@@ -69,6 +73,7 @@ class Monitor:
         self._fleet = fleet
         self._upstream = upstream
         self._headers = headers
+        self._completions = Completions(upstream, headers)
         self._events = events
         self._on_report = on_report
         self._intervals = intervals
@@ -93,7 +98,7 @@ class Monitor:
         backend = self._backend
         with contextlib.suppress(OSError):
             if backend.identity.needs_key:
-                status, listing = await self._get("/v1/models", self._keyed_headers())
+                status, listing = await self._get_status("/v1/models")
                 if status == 200:
                     backend.set_keyed_listing(listing)
                 return
@@ -110,26 +115,18 @@ class Monitor:
 
     async def _get_status(self, path: str) -> tuple[int, bytes]:
         """SGLang tells its load and settings only to those who have a key."""
-        return await self._get(path, self._keyed_headers())
-
-    def _keyed_headers(self) -> dict[str, str]:
-        accepted = self._backend.authorization
-        return {"Authorization": accepted, **self._headers} if accepted else {**self._headers}
+        return await self._get(path, self._backend.with_key(self._headers))
 
     async def _send_canary(self, rank: Rank, timeout_s: float) -> bool | None:
-        backend, headers = self._backend, self._keyed_headers()
-        headers |= {backend.engine.RANK_HEADER: rank.pin} if rank.pin else {}
         try:
-            status, reply = await self._upstream.fetch(
-                backend.url, COMPLETIONS.path, headers, [CANARY], timeout_s
-            )
+            status, reply = await self._completions.send(rank, CANARY, timeout_s)
         except TimeoutError:
             raise
         except OSError as error:
             return isinstance(error, ShortageError)
         if status == 200:
             return whole_status(COMPLETIONS, reply) == 200
-        if status == 400 and backend.bootstrap:
+        if status == 400 and rank.backend.bootstrap:
             return True  # a decoder cannot serve it alone, and it is the scheduler that says so
         return False if is_server_error(status) else None
 
@@ -210,6 +207,8 @@ class Monitor:
             was_absent = backend.is_refusing and not metrics.started_at
             if identity.group != backend.identity.group or was_absent:
                 self._forget_history()
+            if was_absent or (backend.is_refusing and self._started_at is None):
+                backend.note_restart()
             if config_page is not None:
                 backend.set_bootstrap(config.bootstrap if config else None)
             backend.set_identity(identity)
@@ -345,6 +344,7 @@ class Monitor:
     def _start_over(self) -> None:
         self._forget_history()
         self._lapse_claims()
+        self._backend.note_restart()
         self._backend.warnings.clear()  # most are cured by a restart with other flags
         self._backend.levels = dict.fromkeys(self._backend.levels)
         for number, rank in self._backend.ranks.items():

@@ -64,6 +64,7 @@ class Core:
         else:
             prompts = self._prompts(job)
             demand = _demand(job, self._first_choices(job, prompts), prompts)
+            demand.may_pull = self._may_pull(job)
             if job.faults:
                 self._stats.retries[job.faults[-1].reason] += 1
         try:
@@ -97,10 +98,11 @@ class Core:
         prompts, now = self._prompts(job), self._clock()
         ranks = self._fleet.routes[job.request.model].ranks
         ranks = [rank for rank in ranks if rank.backend not in job.sender.refused_by]
-        chosen, _ = self._dispatcher.explain(
-            _demand(job, self._first_choices(job, prompts), prompts), now
-        )
-        _, offers = self._dispatcher.explain(_demand(job, ranks, prompts), now)
+        demand = _demand(job, self._first_choices(job, prompts), prompts)
+        demand.may_pull = self._may_pull(job)
+        chosen, _ = self._dispatcher.explain(demand, now)
+        demand.candidates = ranks
+        _, offers = self._dispatcher.explain(demand, now)
         return next(offer for offer in offers if offer.target is chosen), offers
 
     def fallbacks(self, plan: Plan, count: int) -> dict[Rank, int]:
@@ -139,14 +141,15 @@ class Core:
         """The ranks that could take the job after these faults. Raises ApiError."""
         route = self._route(job)
         ranks = route.ranks
+        if job.owner:  # which may be draining, but no other can answer
+            draining = [rank for rank in job.owner.ranks.values() if rank.is_draining]
+            ranks = draining or [rank for rank in ranks if rank.backend is job.owner]
         if refusing := job.sender.refused_by:
             ranks = [rank for rank in ranks if rank.backend not in refusing]
         if job.gateway and ranks and not (ranks := [x for x in ranks if job.gateway(x.backend)]):
             raise ApiError(503, "no_backend", "No backend that the gateway may use is available.")
         if job.sender.needs_salt and ranks:
             ranks = _isolating(ranks, job.request.path)
-        if job.owner:
-            ranks = [rank for rank in ranks if rank.backend is job.owner]
         if route.settings.prefix_lm and ranks and job.api and job.request.outline().media_at:
             ranks = self._fitting(job, ranks)
         is_mixed = len(route.context_lengths) > 1 and job.request.path in GENERATING
@@ -184,6 +187,13 @@ class Core:
     def _adapter(self, job: Job) -> str | None:
         is_adapter = job.is_unlisted or self._route(job).is_adapter
         return job.request.model if is_adapter and job.request.path not in TOKENIZING else None
+
+    def _may_pull(self, job: Job) -> bool:
+        route = self._route(job)
+        if not (route.has_sources and route.has_equal_weights and job.may_pull):
+            return False
+        # The engine may choose another rank than the one named, even the source itself.
+        return all(rank.obeys(job.api) for rank in route.ranks if rank.pin)
 
     def _with_a_slot(self, job: Job, ranks: list[Rank]) -> list[Rank]:
         adapter = self._adapter(job)

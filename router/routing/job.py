@@ -11,7 +11,7 @@ from router.fleet.backend import Backend, Rank
 from router.layout.renderers import RenderJob
 from router.layout.resolver import Lookup
 from router.media.rewrite import Rewriter
-from router.protocol.apis import Api
+from router.protocol.apis import COMPLETIONS, Api
 from router.protocol.errors import ApiError
 from router.protocol.request import Caller, Request
 from router.routing.stats import Trace
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 # A request may itself be what kills an engine, so only this many get to fail on it.
 MAX_FAILURES = 3
-# Reasons for a retry. After the last two, the request has only to be sent in another form.
+# Reasons for a retry. After the last three, the request has only to be sent in another form.
 BLAMED = ("disconnected", "status", "no_answer")
-MENDABLE = ("media_cache", "stage")
+MENDABLE = ("media_cache", "stage", "pull")
 RETRY_REASONS = ("unreachable", *BLAMED, "stalled", "model_gone", "too_long", "no_route", *MENDABLE)
 
 
@@ -91,6 +91,16 @@ class Job:
         if self.render and self.render.has_new_urls:
             return False
         return bool(self.rewriter) and all(one.reason == "media_cache" for one in self.faults)
+
+    @property
+    def may_pull(self) -> bool:
+        """Only what the engine runs as one sequence, and what can be sent again without."""
+        request = self.request
+        if not self.api or self.faults or self.is_unlisted or self.sender.refused_by:
+            return False
+        if request.parallel or request.has_side_effect or request.stored_id:
+            return False
+        return self.api is not COMPLETIONS or request.is_plain or request.own_layout is not None
 
     @property
     def may_hand_over(self) -> bool:

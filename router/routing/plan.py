@@ -9,6 +9,7 @@ from multidict import CIMultiDict
 
 from router.fleet.backend import Rank, Timed
 from router.fleet.health import Waiter
+from router.layout.renderers import with_fields
 from router.layout.resolver import FollowUp, Lookup
 from router.policy.dispatcher import Booking
 from router.protocol.apis import RESPONSES
@@ -54,7 +55,8 @@ class Plan:
         self.booking = booking
         self.candidates = candidates
         self.rank = rank = cast(Rank, booking.target)
-        self.backend = backend = rank.backend
+        self.backend = rank.backend
+        self.source = cast(Rank | None, booking.source)  # that it pulls KV from
         self.lookup = job.lookups.get(rank.group) or Lookup(booking.forecast.prompt, "failed")
         self.predicted_tokens = booking.forecast.hit.tokens
         self.prompt_tokens = booking.forecast.prompt.total_tokens
@@ -70,6 +72,7 @@ class Plan:
         self.waiter: Waiter | None = None
         self.status = 0  # of the reply, once it is the one that the client gets
         self.outcome = "aborted"
+        self.mismatch: str | None = None  # the cause, if the reply's hit is not the predicted one
         self.scanner = UsageScanner()
         self._stats = stats
         self._clock = clock
@@ -78,12 +81,12 @@ class Plan:
         self._adapter = adapter
         if adapter:
             rank.slots.enter(adapter, self._started_at)
-        self._is_open, self._has_begun, self._is_served = True, False, False
+        self.is_open, self._has_begun, self._is_served = True, False, False
         if (content := self.lookup.content) and content is not self.lookup.prompt:
             rank.content_cache.remember(content.layout)  # for those like it, until it is rendered
         self._url_source = _url_source(job, self.lookup)
         self._sees_events = rank.stream.state == "live"
-        if rank.pin and not backend.engine.obeys_rank_header(job.api, backend.identity.version):
+        if not rank.obeys(job.api):
             self._sees_events = self.is_own_hit = False
         if self._sees_events and booking.forecast.looks_exact:
             self.basis = "exact"
@@ -99,7 +102,7 @@ class Plan:
             self.booking.forecast.learn(prompt.layout, self._clock())
 
     def interrupt(self, cause: Fault | ApiError) -> None:
-        """Its decoder would wait for minutes for a cache that will not come."""
+        """Its engine would wait for long for a cache that will not come."""
         if self.waiter and not self.status and self.waiter.deadline.when() is None:
             self.interruption = cause
             self.waiter.deadline.reschedule(0)
@@ -108,14 +111,17 @@ class Plan:
         return headers_for(self.job, self.rank)
 
     async def body(self) -> list[bytes]:
-        rewriter, url = self.job.rewriter, self.backend.url
-        if not rewriter:
-            return self.job.body.pieces
-        return await rewriter.body(url, self.fields, self.grids, inline=bool(self.job.gateway))
+        job, backend, pieces = self.job, self.backend, self.job.body.pieces
+        if job.rewriter:
+            inline = bool(job.gateway)
+            pieces = await job.rewriter.body(backend.url, self.fields, self.grids, inline)
+        if self.source and self.source.kv_source:
+            return with_fields(pieces, backend.engine.pull_fields(*self.source.kv_source))
+        return pieces
 
     def suits(self, rank: Rank) -> bool:
         """Whether another rank of its group could be sent this very body."""
-        return not self.fields
+        return not self.fields and (not self.source or self.source in rank.sources)
 
     def begin(self, status: int) -> None:
         """From here on the request cannot move."""
@@ -183,9 +189,9 @@ class Plan:
 
     def close(self, usage: Usage | None = None) -> None:
         """Call it whatever happens. Only the first call counts."""
-        if not self._is_open:
+        if not self.is_open:
             return
-        job, render, self._is_open = self.job, self.lookup.render, False
+        job, render, self.is_open = self.job, self.lookup.render, False
         waiter, self.waiter = self.waiter, None  # which refers to this
         if self.prefill and not self._is_served:
             self.prefill.cancel()
@@ -238,6 +244,7 @@ class Plan:
             forecast.hit.tokens,
             usage.cached_tokens if usage and self.is_checked else None,
             forecast.prompt.known_tokens > 0,
+            self.source.backend.url if self.source else None,
         )
 
     def _verify(self, usage: Usage | None, decision: Decision) -> None:
@@ -278,6 +285,7 @@ class Plan:
             if (level := totals if actual is None else "replies") != self.backend.levels["checks"]:
                 self.backend.set_level("checks", level)
         cause = forecast.check(usage, not self.is_own_hit, may_be_stale=bool(self._url_source))
+        self.mismatch = cause
         if actual is not None:
             stats.verified["actual_cached_tokens"] += actual
             stats.checked[decision.basis] += 1

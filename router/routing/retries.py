@@ -40,6 +40,10 @@ class Retries:
 
     async def after_reply(self, plan: Plan, status: int, reply: bytes) -> bool:
         """For a reply that is no answer. False lets it through to the client. Raises ApiError."""
+        if plan.source and plan.job.may_repeat:  # a try without shows if the pull was to blame
+            plan.outcome = "client_error" if 400 <= status < 500 else "backend_error"
+            plan.job.faults.append(Fault(plan.rank, "pull", f"it answered {status}"))
+            return True
         failure = plan.backend.engine.diagnose(status, reply)
         fault = await self._mendable(plan, status, failure)
         if not fault and Failure.TOO_LONG in failure:

@@ -19,6 +19,7 @@ from router.protocol.errors import ApiError
 from router.routing.core import Core
 from router.routing.job import Job
 from router.routing.plan import Observer, Plan
+from router.routing.pulls import PullWatch
 from router.routing.stages import Stages
 from router.routing.stats import Stats, Trace, Tracer
 from router.routing.stored import StoredResponses
@@ -37,6 +38,7 @@ class Router(Observer):
         refresh_models: Callable[[], Awaitable[None]],
         resolver: Resolver,
         stages: Stages,
+        pulls: PullWatch,
         stored: StoredResponses,
         stats: Stats,
         tracer: Tracer | None,
@@ -47,6 +49,7 @@ class Router(Observer):
         self._refresh_models = refresh_models
         self._resolver = resolver
         self._stages = stages
+        self._pulls = pulls
         self._stored = stored
         self._stats = stats
         self._tracer = tracer
@@ -104,6 +107,8 @@ class Router(Observer):
                 and (job.may_stage or (plan.backend.bootstrap and not job.owner))
             ):
                 plan = await self._stages.run(plan, self._book)
+            if plan and plan.source:
+                self._pulls.add(plan)
             if plan:
                 return plan
 

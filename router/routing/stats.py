@@ -34,14 +34,17 @@ class Decision(msgspec.Struct, gc=False):
     predicted_tokens: int
     actual_tokens: int | None
     is_predicted: bool  # else nothing of its tokens was known, and those hits mean nothing
+    source: str | None = None  # the backend that it pulled from
 
     def fields(self) -> dict[str, str | int | None]:
-        names: tuple[str, ...] = ("backend", "outcome", "reason", "basis", "layout")
+        names: tuple[str, ...] = ("backend", "source", "outcome", "reason", "basis", "layout")
         names += tuple(f"{kind}_tokens" for kind in ("prompt", "predicted", "actual"))
         return {name: getattr(self, name) for name in names}
 
     @property
     def reason(self) -> str:
+        if self.source:
+            return f"pulls from {self.source}"
         if self.candidates == 1:
             return "the only candidate"
         if not self.is_predicted:
@@ -109,6 +112,8 @@ class Stats:
         self.refusals: Counter[str] = Counter()
         self.retries: Counter[str] = Counter()
         self.stages: Counter[tuple[str, str]] = Counter()  # by stage and outcome
+        self.pulls: Counter[str] = Counter()  # by outcome, and their "tokens"
+        self.warmed_tokens: Counter[str] = Counter()
         self.open_requests = 0
         self.first_token_s = _histogram(
             "ttft",

@@ -125,7 +125,7 @@ async def test_a_scrape_gives_way_by_its_size_and_not_for_every_family(series_ea
         gauge = Gauge(f"family_{number}", "text", ["backend"], registry=registry)
         for backend in range(series_each):
             gauge.labels(backend).set(1)
-    admin = Admin(registry, None, None, None, ())
+    admin = Admin(registry, None, None, None, None, ())
     (scrape,) = in_background([admin.handle(make_mocked_request("GET", "/metrics"))])
     await asyncio.sleep(0)
     given = 0

@@ -38,11 +38,11 @@ def start_router(tmp_path):
         print(router.log_tail())
         assert "Traceback" not in router.log.read_text()
 
-    def start(*backends, render=(), mode="always", **variables):
+    def start(*backends, render=(), mode="always", known=(), **variables):
         if mode is not None:
             variables["WARMROUTE_RENDER_MODE"] = mode
         log = tmp_path / f"router-{next(numbers)}.log"
-        router = Router(backends, log, render=render, variables=variables)
+        router = Router(backends, log, render=render, variables=variables, known=known)
         router.start()
         stack.callback(stop, router)
         router.wait_ready(timeout_s=60)

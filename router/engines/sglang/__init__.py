@@ -10,6 +10,7 @@ from router.engines.sglang.requests import (
     obeys_rank_header,
     parse_handover,
     prefill_fields,
+    pull_fields,
     reads_raw_pixels,
 )
 from router.engines.sglang.status import (
@@ -30,6 +31,7 @@ READY_PATH = "/ready"  # /health generates a token, and takes a second at the le
 REFUSES_UNKNOWN_MODELS = False
 HAS_RADIX_CACHE = True
 KEEPS_MEDIA = False
+PULLS = False
 SALTS_JSON_ROUTES = False
 FLAGS: Mapping[str, str] = {
     "cache": """--kv-events-config '{"publisher": "zmq", "endpoint": "tcp://*:5557", """

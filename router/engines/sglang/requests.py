@@ -66,6 +66,10 @@ def prefill_fields(api: Api | None, present: Collection[str]) -> dict[str, Any]:
     return _NO_STREAM | ({"store": False, "background": None} if api is RESPONSES else {})
 
 
+def pull_fields(host: str, port: int) -> dict[str, Any]:
+    return {}
+
+
 def embedding_fields(embeddings: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
     return {}
 

@@ -11,6 +11,7 @@ from router.engines.vllm.requests import (
     parse_handover,
     parse_layout,
     prefill_fields,
+    pull_fields,
 )
 from router.engines.vllm.status import (
     event_sources,
@@ -29,6 +30,7 @@ METRICS_PATH = CONFIG_PATH = "/metrics"
 REFUSES_UNKNOWN_MODELS = True
 HAS_RADIX_CACHE = False
 KEEPS_MEDIA = True
+PULLS = True
 SALTS_JSON_ROUTES = True
 FLAGS: Mapping[str, str] = {
     "layouts": "--enable-scale-out",
@@ -57,4 +59,10 @@ ADVICE: Mapping[str, str] = {
     "encode": "has the role encode, but is no ec_producer: see --ec-transfer-config.",
     "embeddings": "is no ec_consumer: see --ec-transfer-config.",
     "prefill": "has the role prefill, but hands no cache on: see --kv-transfer-config.",
+    "no tier": "the source's events show no CPU tier. Give it an OffloadingConnector with the "
+    "TieringOffloadingSpec in --kv-transfer-config.",
+    "pull stalls": "a pull stalls. Spell kv_source exactly as the host of the source's p2p tier, "
+    "open all ports between the engines, and restart both if it was misspelt.",
+    "pull misses": "it reports no hit. Give both engines a p2p tier, one PYTHONHASHSEED, one KV "
+    "layout and --enable-prompt-tokens-details, and check the port in kv_source.",
 }

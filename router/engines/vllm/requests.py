@@ -1,6 +1,7 @@
 """What vLLM's requests and replies have beyond the public APIs: render, stages and errors."""
 
 import re
+import secrets
 import struct
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -172,6 +173,12 @@ def prefill_fields(api: Api | None, present: Collection[str]) -> dict[str, Any]:
         "stream": False,
         "kv_transfer_params": {"do_remote_decode": True},
     }
+
+
+def pull_fields(host: str, port: int) -> dict[str, Any]:
+    """Good for one request with one sequence: two that share an id end the engine's core."""
+    source = {"kv_request_id": secrets.token_hex(16), "remote_host": host, "remote_port": port}
+    return {"kv_transfer_params": {"remote_kv_source": source}}
 
 
 def embedding_fields(embeddings: Mapping[str, dict[str, Any]]) -> dict[str, Any]:

@@ -140,6 +140,8 @@ def parse_metrics(page: bytes) -> EngineMetrics:
         metrics.model = labels.get("model_name")
     for labels, value in _samples(page, b"vllm:num_requests_waiting"):
         rank(labels).waiting = min(int(value), _MAX_REQUESTS)
+    for labels, value in _samples(page, b"vllm:num_requests_waiting_by_reason", reason="deferred"):
+        rank(labels).deferred = min(int(value), _MAX_REQUESTS)
     for labels, value in _samples(page, b"vllm:kv_cache_usage_perc"):
         rank(labels).kv_usage = rank(labels).progress = min(1.0, value)
     # Until a long prompt has its first token, only the KV usage shows its steps.
@@ -152,9 +154,8 @@ def parse_metrics(page: bytes) -> EngineMetrics:
         rank(labels).queried = value
     for labels, value in _samples(page, b"vllm:prefix_cache_hits_total"):
         rank(labels).hit = value
-    for labels, value in _samples(page, b"vllm:engine_sleep_state"):
-        if labels.get("sleep_state") == "awake":
-            rank(labels).awake = bool(value)
+    for labels, value in _samples(page, b"vllm:engine_sleep_state", sleep_state="awake"):
+        rank(labels).awake = bool(value)
     for _, value in _samples(page, b"process_start_time_seconds"):
         metrics.started_at = value
     _read_adapters(page, metrics)
@@ -189,7 +190,7 @@ def _whole_number(label: str | None) -> int | None:
     return int(label) if label and label.isdecimal() and len(label) < 10 else None
 
 
-def _samples(page: bytes, name: bytes) -> Iterator[tuple[dict[str, str], float]]:
+def _samples(page: bytes, name: bytes, **wanted: str) -> Iterator[tuple[dict[str, str], float]]:
     """A page has hundreds of lines and is read several times a second, so only a few are parsed."""
     start = page.find(name)
     while start >= 0:
@@ -202,6 +203,7 @@ def _samples(page: bytes, name: bytes) -> Iterator[tuple[dict[str, str], float]]
                 value = float(figures.split()[0])
             except (ValueError, IndexError):
                 value = math.nan
-            if 0 <= value < math.inf:
-                yield dict(_LABEL.findall(labels)), value
+            found = dict(_LABEL.findall(labels))
+            if 0 <= value < math.inf and wanted.items() <= found.items():
+                yield found, value
         start = page.find(name, end)

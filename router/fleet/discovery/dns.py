@@ -5,7 +5,7 @@ import socket
 
 from yarl import URL
 
-from router.fleet.discovery.source import DiscoveryError, Listings
+from router.fleet.discovery.source import DiscoveryError, Listings, source_at
 from router.settings import BackendSettings
 
 
@@ -30,4 +30,5 @@ async def resolve(name: str) -> list[str]:
 def _server_at(address: str, pattern: BackendSettings) -> BackendSettings:
     urls = pattern.model_dump(include={"url", "ec_events"}, exclude_none=True)
     moved = {key: str(URL(url).with_host(address)).rstrip("/") for key, url in urls.items()}
-    return pattern.model_copy(update=moved)
+    source = pattern.kv_source and source_at(address, int(pattern.kv_source.rpartition(":")[2]))
+    return pattern.model_copy(update={**moved, "kv_source": source})

@@ -3,6 +3,7 @@
 import msgspec
 from yarl import URL
 
+from router.fleet.discovery.source import source_at
 from router.settings import BackendSettings
 from router.yamlfile import validate
 
@@ -10,6 +11,7 @@ ROLE = "warmroute/role"
 PORT = "warmroute/port"
 BUDGET = "warmroute/max-num-batched-tokens"
 EC_EVENTS_PORT = "warmroute/ec-events-port"
+KV_SOURCE_PORT = "warmroute/kv-source-port"
 _SET_BY = {"role": ROLE, "max_num_batched_tokens": BUDGET}
 
 
@@ -41,13 +43,14 @@ def server_in(pod: Pod, default_port: int) -> BackendSettings | None:
     is_ready = _Condition("Ready", "True") in pod.status.conditions
     if not is_ready or not pod.status.address or pod.metadata.deletion_timestamp:
         return None
-    events_port = _port(pod, EC_EVENTS_PORT)
+    events_port, source_port = _port(pod, EC_EVENTS_PORT), _port(pod, KV_SOURCE_PORT)
     host = URL.build(scheme="http", host=pod.status.address).host_subcomponent
     given = {
         "url": f"http://{host}:{_port(pod, PORT) or default_port}",
         "role": pod.metadata.labels.get(ROLE),
         "max_num_batched_tokens": pod.metadata.annotations.get(BUDGET),
         "ec_events": events_port and f"tcp://{host}:{events_port}",
+        "kv_source": source_port and source_at(pod.status.address, source_port),
     }
     return validate(BackendSettings, given, lambda key: _SET_BY.get(str(key[0]), "its address"))
 

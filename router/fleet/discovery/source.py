@@ -24,3 +24,8 @@ class Source:
     servers: list[BackendSettings] = field(default_factory=list)
     error: DiscoveryError | None = None
     answered: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+def source_at(address: str, port: int) -> str | None:
+    """A `kv_source`. vLLM's P2P tier has no IPv6."""
+    return None if ":" in address else f"{address}:{port}"

@@ -66,8 +66,9 @@ async def api(stack, tmp_path, monkeypatch):
 
 async def test_ready_pods_say_what_they_are(api):
     notes = {"warmroute/max-num-batched-tokens": "4096", "warmroute/ec-events-port": "6558"}
+    notes |= (tier := {"warmroute/kv-source-port": "5710"})
     api.pods = [
-        pod("plain", address="10.0.0.5"),
+        pod("plain", address="10.0.0.5", annotations=tier),
         pod("encoder", address="fd00::6", labels={"warmroute/role": "encode"}, annotations=notes),
         pod("starting", ready=False),
         pod("leaving", deletionTimestamp="2026-01-01T00:00:00Z"),
@@ -75,8 +76,8 @@ async def test_ready_pods_say_what_they_are(api):
     ]
     found = await discover_once(Settings(discovery=BY_LABEL))
     assert [tuple(one.model_dump().values()) for one in found] == [
-        ("http://10.0.0.5:8000", "combined", None, None),
-        ("http://[fd00::6]:8000", "encode", 4096, "tcp://[fd00::6]:6558"),
+        ("http://10.0.0.5:8000", "combined", None, None, "10.0.0.5:5710"),
+        ("http://[fd00::6]:8000", "encode", 4096, "tcp://[fd00::6]:6558", None),
     ]
     listing, watch = api.asked
     assert listing.path == watch.path == "/api/v1/namespaces/models/pods"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from router.fleet.monitor import CANARY
+from router.protocol.jsontext import to_json
 from tests.vllm.harness.install import ENGINE, NEWER, SCRIPTS, Release, install
 from tests.vllm.harness.models import Model
 from tests.vllm.harness.process import Server, fetch, free_port
@@ -109,7 +110,7 @@ class Engine(VllmServer):
         """
         lines = map(json.loads, self._tap.read_text().splitlines())
         posts = [(path, base64.b64decode(body)) for path, body in lines]
-        return [post for post in posts if post[1] != CANARY]
+        return [post for post in posts if post[1] != to_json(CANARY)]
 
     def command(self, path: str, body: object = None) -> None:
         """POST to one of the engine's admin routes, such as `/reset_prefix_cache`."""

@@ -19,6 +19,7 @@ class Router(Server):
         *flags: str,
         render: Sequence[Server] = (),
         variables: Mapping[str, str] | None = None,
+        known: Sequence[Server] = (),  # backends that its settings name
     ) -> None:
         port, admin_port = free_port(), free_port()
         command = [sys.executable, "-m", "router", "serve", *flags]
@@ -29,7 +30,7 @@ class Router(Server):
         super().__init__(command, inherited | dict(variables or {}), port, log)
         self.admin_url = f"http://127.0.0.1:{admin_port}"
         self.metrics_url = f"{self.admin_url}/metrics"
-        self._backend_urls = {backend.url for backend in backends}
+        self._backend_urls = {backend.url for backend in (*backends, *known)}
 
     def backends(self) -> list[dict[str, Any]]:
         """One entry of `/state` for each data-parallel rank of each backend."""

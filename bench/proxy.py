@@ -3,126 +3,210 @@
 import asyncio
 import os
 import resource
-import shutil
 import statistics
-from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import click
 import uvloop
 
-from bench.rig import load
+from bench.rig import load, prompts
 from bench.rig.report import percentile, print_table, progress
-from bench.rig.servers import Peer, Program, Warmroute, log_folder
-from bench.rig.stub import Stub
+from bench.rig.servers import BenchmarkError, Peer, Program, Warmroute, log_folder
+from bench.rig.stub import BLOCK_TOKENS, MODEL, Stub
 
-OURS, THEIRS = ROUTERS = ("warmroute", "vllm-router")
-Measure = Callable[[Program, Sequence[Stub], float], Awaitable[load.Rate]]
-RATES: dict[str, tuple[str, Measure]] = {
-    "2kB": ("Repeated, 2 kB", partial(load.requests, "repeated", 2_000)),
-    "32kB": ("Repeated, 32 kB", partial(load.requests, "repeated", 32_000)),
-    "400kB": ("Repeated, 400 kB", partial(load.requests, "repeated", 400_000)),
-    "growing": ("Growing, 1 to 34 kB", partial(load.requests, "growing", 1_000)),
-    "streams": ("Chunks of 500 streams", load.chunks),
+OURS = "warmroute"
+ROUTERS = (OURS, "kv_aware", "cache_aware", "cache_aware-no-render")
+LONGEST_WARMUP_S = 6.0
+
+Load = load.Requests | load.Chunks
+OpenLoad = Callable[[int, Sequence[Stub]], AbstractAsyncContextManager[Load]]
+
+
+def _requests(kind: Callable[..., object], *arguments: object) -> OpenLoad:
+    return partial(load.requests, partial(kind, *arguments))  # type: ignore[arg-type]
+
+
+ROWS: dict[str, tuple[str, OpenLoad]] = {
+    "new-2kB": ("New prompts, 2 kB", _requests(prompts.new, 2_000)),
+    "new-32kB": ("New prompts, 32 kB", _requests(prompts.new, 32_000)),
+    "new-400kB": ("New prompts, 400 kB", _requests(prompts.new, 400_000)),
+    "growing": ("Conversations growing to 34 kB", _requests(prompts.growing, 1_000)),
+    "chunks": (f"A chunk of {load.STREAMS:,} open streams", load.chunks),
+    "repeated": ("Repeated bodies, 2 kB", _requests(prompts.repeated, 2_000)),
 }
-CASES = (*RATES, "health")
+CASES = (*ROWS, "health")
 
 
 @asynccontextmanager
-async def _fleet(name: str, core: int, logs: Path) -> AsyncIterator[tuple[Program, list[Stub]]]:
+async def fleet(
+    name: str, logs: Path, core: int | None, *flags: str
+) -> AsyncIterator[tuple[Program, list[Stub]]]:
     """A new router and backends, so that no measurement inherits anything."""
-    async with Stub() as first, Stub() as second:
-        urls = [first.url, second.url]
+    policy, _, without = name.partition("-")
+    async with Stub(not without) as first, Stub(not without) as second:
+        backends, urls = [first, second], [first.url, second.url]
+        if policy == "kv_aware":
+            flags += (f"--kv-event-model={MODEL}", f"--kv-event-block-size={BLOCK_TOKENS}")
+            flags += tuple(f"--kv-event-source={one.url}={one.endpoint}" for one in backends)
         router = (
-            Warmroute(urls, logs, core=core)
+            Warmroute(urls, logs, *flags, core=core)
             if name == OURS
-            else Peer(urls, logs, "--policy=cache_aware", core=core)
+            else Peer(urls, logs, f"--policy={policy}", *flags, core=core)
         )
         router.start()
         try:
             await asyncio.to_thread(router.wait_ready, 60)
             progress(f"{name} has pid {router.pid}")
-            yield router, [first, second]
-            if isinstance(router, Warmroute):
-                layouts = router.layouts().items()
-                progress("  layouts: " + ", ".join(f"{n:,.0f} {by}" for by, n in layouts if n))
+            yield router, backends
         finally:
             router.kill()
 
 
-class Results:
-    def __init__(self) -> None:
-        self.rates: defaultdict[str, dict[str, list[load.Rate]]] = defaultdict(dict)
-        self.health_s: dict[str, list[float]] = {}
+async def warm_up(traffic: Load, backends: Sequence[Stub]) -> None:
+    """Until the caches evict, if this load fills them, since evictions are events too."""
+    ends_at = time.monotonic() + LONGEST_WARMUP_S
+    while time.monotonic() < ends_at:
+        before = sum(one.stored_blocks for one in backends)
+        await traffic.saturate(0.5)
+        is_growing = sum(one.stored_blocks for one in backends) > before + 1000
+        if not is_growing or all(one.is_full for one in backends):
+            return
 
-    async def measure(self, case: str, name: str, core: int, seconds: float, logs: Path) -> None:
-        async with _fleet(name, core, logs) as (router, backends):
-            if case == "health":
-                times, rate = await load.health(router, backends, seconds)
-                self.health_s.setdefault(name, []).extend(times)
-            else:
-                rate = await RATES[case][1](router, backends, seconds)
-            self.rates[case].setdefault(name, []).append(rate)
-            progress(f"  {case}: {rate.per_s:,.0f}/s, core {rate.busy:.0%} busy")
 
-    def median(self, case: str, figure: str) -> dict[str, float]:
-        return {
-            name: statistics.median(getattr(rate, figure) for rate in rates)
-            for name, rates in self.rates[case].items()
-        }
+async def settled(router: Program) -> float:
+    """Its CPU seconds, once it has caught up with events and renders."""
+    used_s = router.cpu_seconds()
+    while True:
+        await asyncio.sleep(0.05)
+        before_s, used_s = used_s, router.cpu_seconds()
+        if used_s - before_s < 0.005:
+            return used_s
 
-    def print(self, routers: Sequence[str]) -> None:
-        rows = []
-        for case in filter(self.rates.__contains__, RATES):
-            per_s, busy = self.median(case, "per_s"), self.median(case, "busy")
-            row = [RATES[case][0], *(f"{per_s[name]:,.0f} ({busy[name]:.0%})" for name in routers)]
-            if len(routers) > 1:
-                per_cpu_s = self.median(case, "per_cpu_s")
-                row += [f"{rate[OURS] / rate[THEIRS]:.2f}x" for rate in (per_s, per_cpu_s)]
-            rows.append(row)
-        ratios = ["Ratio", "Ratio per CPU-second"] if len(routers) > 1 else []
-        if rows:
-            print_table(
-                ["Load", *(f"{name}, per s (core busy)" for name in routers), *ratios], rows
-            )
-        if self.health_s:
-            bodies = self.median("health", "per_s")
-            print_table(
-                ["`/health` of", "p50", "p99", "Slowest", "32 MB bodies a second"],
-                [
-                    [
-                        name,
-                        *(f"{1000 * percentile(times, share):.1f} ms" for share in (0.5, 0.99, 1)),
-                        f"{bodies[name]:.1f}",
-                    ]
-                    for name, times in self.health_s.items()
-                ],
-            )
+
+@dataclass
+class Figures:
+    cpu_s: list[float] = field(default_factory=list)  # of one request or chunk, by round
+    per_s: list[float] = field(default_factory=list)
+    renders: list[float] = field(default_factory=list)
+    added_s: tuple[float, float] | None = None
+
+    async def add_round(
+        self, router: Program, backends: Sequence[Stub], traffic: Load, seconds: float
+    ) -> None:
+        used_s, began = await settled(router), time.monotonic()
+        rendered = sum(one.rendered for one in backends)
+        count = await traffic.saturate(seconds)
+        self.per_s.append(count / (time.monotonic() - began))
+        self.cpu_s.append((await settled(router) - used_s) / count)
+        self.renders.append((sum(one.rendered for one in backends) - rendered) / count)
+
+
+async def measure(
+    case: str, names: Sequence[str], logs: Path, core: int, seconds: float, rounds: int, paces: bool
+) -> dict[str, Figures]:
+    """The routers take turns, so that a change in the machine's speed reaches them all."""
+    figures, open_load = {name: Figures() for name in names}, ROWS[case][1]
+    async with AsyncExitStack() as stack:
+        rigs = {}
+        for name in names:
+            router, backends = await stack.enter_async_context(fleet(name, logs, core))
+            traffic = await stack.enter_async_context(open_load(router.port, backends))
+            await warm_up(traffic, backends)
+            rigs[name] = router, backends, traffic
+            await settled(router)
+        for number in range(rounds):
+            for name in reversed(names) if number % 2 else names:
+                await figures[name].add_round(*rigs[name], seconds)
+        for name, one in figures.items():
+            progress(f"  {case}, {name}: " + ", ".join(f"{1e6 * x:,.1f} µs" for x in one.cpu_s))
+        if "kv_aware" in rigs and case == "growing":
+            await asyncio.to_thread(_check_index, rigs["kv_aware"][0])
+        if paces:
+            half = min(statistics.median(one.per_s) for one in figures.values()) / 2
+            async with Stub() as alone, open_load(alone.port, [alone]) as direct:
+                await warm_up(direct, [alone])
+                plain = await direct.pace(half, 2 * seconds)
+            for name, (router, _, traffic) in rigs.items():
+                times = await traffic.pace(half, 2 * seconds)
+                p50, p99 = (percentile(times, x) - percentile(plain, x) for x in (0.5, 0.99))
+                figures[name].added_s = p50, p99
+                await settled(router)
+    return figures
+
+
+def _check_index(router: Program) -> None:
+    if not router.metric("vllm_router_kv_placement_lookups_total", result="hit"):
+        raise BenchmarkError("vllm-router's kv_aware did not use its index")
+
+
+async def measure_health(name: str, logs: Path, core: int, seconds: float) -> list[str]:
+    async with fleet(name, logs, core) as (router, backends):
+        times, per_s = await load.health(router.port, backends, seconds)
+    return [
+        name,
+        *(f"{1000 * percentile(times, x):.1f} ms" for x in (0.5, 0.99, 1)),
+        f"{per_s:.1f}",
+    ]
+
+
+def print_rows(results: dict[str, dict[str, Figures]], names: Sequence[str]) -> None:
+    def table(title: str, cell: Callable[[Figures, dict[str, Figures]], str]) -> None:
+        rows = results.items()
+        cells = [[ROWS[case][0], *(cell(row[name], row) for name in names)] for case, row in rows]
+        print_table([title, *names], cells)
+
+    def cpu(one: Figures, row: dict[str, Figures]) -> str:
+        used_s, ours = statistics.median(one.cpu_s), row.get(OURS, one)
+        ratio = "" if one is ours else f" ({used_s / statistics.median(ours.cpu_s):.2f}x)"
+        return f"{1e6 * used_s:,.{int(used_s < 1e-4)}f} µs{ratio}"
+
+    table("CPU time for each", cpu)
+    table("Renders for each", lambda one, _: f"{statistics.median(one.renders):.2f}")
+    table("Per second", lambda one, _: f"{statistics.median(one.per_s):,.0f}")
+    if all(one.added_s for row in results.values() for one in row.values()):
+        title = "Added delay at half load, p50 / p99"
+        table(
+            title, lambda one, _: " / ".join(f"{1000 * x:.2f}" for x in one.added_s or ()) + " ms"
+        )
+
+
+def allow_many_files() -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
 @click.command(context_settings={"show_default": True})
 @click.option("--case", "cases", multiple=True, type=click.Choice(CASES), default=CASES)
 @click.option("--router", "routers", multiple=True, type=click.Choice(ROUTERS), default=ROUTERS)
-@click.option("--seconds", default=3.0, type=click.FloatRange(0.1), help="Of one measurement.")
+@click.option("--seconds", default=1.0, type=click.FloatRange(0.1), help="Of one round.")
 @click.option("--rounds", default=3, type=click.IntRange(1), help="The median is reported.")
-def main(cases: Sequence[str], routers: Sequence[str], seconds: float, rounds: int) -> None:
+@click.option("--delay/--no-delay", default=True, help="Also measure the delay at half load.")
+def main(
+    cases: Sequence[str], routers: Sequence[str], seconds: float, rounds: int, delay: bool
+) -> None:
     """Measure the data path."""
     cores = sorted(os.sched_getaffinity(0))
-    if len(cores) < 2 or not shutil.which("wrk"):
-        raise click.UsageError("this needs two cores, and wrk (apt install wrk)")
+    if len(cores) < 2:
+        raise click.UsageError("this needs two cores")
     os.sched_setaffinity(0, {cores[0]})
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    routers, results = [name for name in ROUTERS if name in routers], Results()
+    allow_many_files()
+    names, core = [name for name in ROUTERS if name in routers], cores[-1]
     with log_folder() as logs:
-        for number in range(rounds):
-            for case in cases:
-                for name in reversed(routers) if number % 2 else routers:
-                    uvloop.run(results.measure(case, name, cores[-1], seconds, logs))
-    results.print(routers)
+        results = {
+            case: uvloop.run(measure(case, names, logs, core, seconds, rounds, delay))
+            for case in ROWS
+            if case in cases
+        }
+        if results:
+            print_rows(results, names)
+        if "health" in cases:
+            rows = [uvloop.run(measure_health(x, logs, core, 2 * rounds * seconds)) for x in names]
+            print_table(["`/health` of", "p50", "p99", "Slowest", "32 MB bodies a second"], rows)
 
 
 if __name__ == "__main__":

@@ -1,174 +1,225 @@
-"""The loads of the data path benchmark. Each gives a rate, and the router's CPU time for it."""
+"""The loads of the data path benchmark. They run in the stubs' process, and so share their clock.
+
+A stream gets its next chunk only when the last has come through. Left to run ahead, chunks pile up
+behind a slow router, which then relays many in one write and looks fast.
+"""
 
 import asyncio
+import itertools
+import math
 import random
-import signal
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager
+from typing import cast
 
-import msgspec
+import httptools
 
+from bench.rig import prompts
 from bench.rig.probe import health_prober
-from bench.rig.servers import BenchmarkError, Program
-from bench.rig.stub import BLOCK_BYTES, CHUNK, MODEL, NAME_BYTES, Stub
+from bench.rig.prompts import Chat
+from bench.rig.servers import BenchmarkError
+from bench.rig.stub import BLOCK_BYTES, CHUNK, Stub
 
-CONNECTIONS, STREAMS = 32, 500
-WARMUP_S = 1.0
+CONNECTIONS, STREAMS, REPLY_TOKENS = 32, 2000, 256
 LARGE_BYTES, LARGE_CLIENTS = 32_000_000, 2
 FLOOD_BATCH_BLOCKS, FLOOD_BLOCKS_PER_S = 512, 100_000
+_HEAD = (
+    b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+    b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+)
 
 
-@dataclass(frozen=True)
-class Rate:
-    count: int
-    seconds: float
-    cpu_seconds: float
-
-    @property
-    def per_s(self) -> float:
-        return self.count / self.seconds
-
-    @property
-    def per_cpu_s(self) -> float:
-        return self.count / self.cpu_seconds
-
-    @property
-    def busy(self) -> float:
-        return self.cpu_seconds / self.seconds
-
-
-async def _rate(router: Program, count: Callable[[], int], seconds: float) -> Rate:
-    """Measures a load that has already started, after a warm-up."""
-    idle = count()
-    async with asyncio.timeout(30):
-        while count() == idle:
-            await asyncio.sleep(0.01)
-    await asyncio.sleep(WARMUP_S)
-    cpu_s, counted, began = router.cpu_seconds(), count(), time.monotonic()
-    await asyncio.sleep(seconds)
-    return Rate(count() - counted, time.monotonic() - began, router.cpu_seconds() - cpu_s)
-
-
-class _Wrk:
-    """Sends requests for the length of an `async with`, and fails if any got an error."""
-
-    def __init__(self, router: Program, kind: str, size: int, connections: int, seed: int) -> None:
-        script = Path(__file__).with_name("bodies.lua")
-        self._arguments = ["-t1", f"-c{connections}", "-d1h", "--timeout=30s", f"-s{script}"]
-        self._arguments += [router.url, "--", kind, str(size), str(seed)]
-
-    async def __aenter__(self) -> None:
-        self._process = await asyncio.create_subprocess_exec(
-            "wrk", *self._arguments, stdout=asyncio.subprocess.PIPE
-        )
-
-    async def __aexit__(self, error_type: object, *error: object) -> None:
-        self._process.send_signal(signal.SIGINT)  # which makes it report
-        output, _ = await self._process.communicate()
-        if error_type is None:
-            replies, errors = map(int, output.split()[-2:])
-            if errors or not replies:
-                raise BenchmarkError(f"not every request succeeded:\n{output.decode()}")
-
-
-def _answered(backends: Sequence[Stub]) -> int:
-    return sum(backend.answered for backend in backends)
-
-
-async def requests(
-    kind: str, size: int, router: Program, backends: Sequence[Stub], seconds: float
-) -> Rate:
-    async with _Wrk(router, kind, size, CONNECTIONS, random.getrandbits(31)):
-        return await _rate(router, lambda: _answered(backends), seconds)
-
-
-class _Reader(asyncio.Protocol):
-    """Has the backend send a stream's next chunk once the last has come through the router.
-
-    Left to run ahead, chunks pile up behind a slow router, which then relays many in one write
-    and looks fast. In lockstep, every chunk costs it a read and a write.
-    """
-
-    def __init__(self, name: bytes, backends: Sequence[Stub]) -> None:
+class _Client(asyncio.Protocol):
+    def __init__(self, backends: Sequence[Stub]) -> None:
         self.chunks = 0
-        self.failure: str | None = None
-        self._name = name
+        self.on_chunk: Callable[[_Client], None] = _Client.until_the_end
+        self.asked_at = 0.0  # while a chunk is on its way
         self._backends = backends
-        self._source: asyncio.Transport | None = None
-        self._has_status = False
+        self._parser = httptools.HttpResponseParser(self)
+        self.data_received = self._parser.feed_data  # type: ignore[method-assign, assignment]
+        self.reply = asyncio.Future[float]()
 
-    def data_received(self, data: bytes) -> None:
-        if not self._has_status:
-            self._has_status = True
-            if not data.startswith(b"HTTP/1.1 200"):
-                self.failure = repr(data[:200])
-            sources = (backend.streams.pop(self._name, None) for backend in self._backends)
-            self._source = next(filter(None, sources), None)
-        if b"\n\n" in data:
-            self.chunks += 1
-            if self.chunks > 1:
-                self.ask()
+    def post(self, chat: Chat) -> asyncio.Future[float]:
+        """The seconds until the reply's first byte, once it is whole."""
+        self._chat, self.chunks, self.reply = chat, 0, asyncio.Future()
+        pieces = chat.pieces()
+        self._sent_at = time.perf_counter()
+        self.transport.writelines([_HEAD % sum(map(len, pieces)), *pieces])
+        return self.reply
 
     def ask(self) -> None:
-        if self._source and not self._source.is_closing():
-            self._source.write(CHUNK)
+        self.asked_at = time.perf_counter()
+        self._source.write(CHUNK)
+
+    def until_the_end(self) -> None:
+        if self.chunks < REPLY_TOKENS:
+            self.ask()
+        elif self.chunks == REPLY_TOKENS:
+            self._source.write(self._ending)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.failure = self.failure or "the stream was cut"
+        self._fail("the connection was cut")
+
+    def on_headers_complete(self) -> None:
+        self._waited_s = time.perf_counter() - self._sent_at
+        if (status := self._parser.get_status_code()) != 200:
+            self._fail(f"it answered {status}")
+        elif self._chat.streamed:
+            found = (backend.streams.pop(self._chat.name, None) for backend in self._backends)
+            self._source, self._ending = next(filter(None, found))
+
+    def on_body(self, piece: bytes) -> None:
+        if self._chat.streamed and piece.endswith(b"\n\n"):
+            self.chunks += 1
+            self.on_chunk(self)
+
+    def on_message_complete(self) -> None:
+        if not self.reply.done():
+            self.reply.set_result(self._waited_s)
+
+    def _fail(self, why: str) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(BenchmarkError(f"a request failed: {why}"))
 
 
-async def chunks(router: Program, backends: Sequence[Stub], seconds: float) -> Rate:
-    loop, readers, transports = asyncio.get_running_loop(), [], []
+@asynccontextmanager
+async def _clients(port: int, backends: Sequence[Stub], count: int) -> AsyncIterator[list[_Client]]:
+    connect, clients = asyncio.get_running_loop().create_connection, list[_Client]()
     try:
-        for _ in range(STREAMS):
-            readers.append(
-                _Reader(name := random.randbytes(NAME_BYTES // 2).hex().encode(), backends)
-            )
-            transport, _ = await loop.create_connection(
-                lambda: readers[-1], "127.0.0.1", router.port
-            )
-            transports.append(transport)
-            transport.write(_stream_request(name))
-        async with asyncio.timeout(30):
-            while not all(reader.chunks or reader.failure for reader in readers):
-                await asyncio.sleep(0.01)
-        for reader in readers:
-            reader.ask()
-        before = [reader.chunks for reader in readers]
-        rate = await _rate(router, lambda: sum(reader.chunks for reader in readers), seconds)
-        for reader, earlier in zip(readers, before, strict=True):
-            if reader.failure or reader.chunks == earlier:
-                raise BenchmarkError(f"a stream failed: {reader.failure or 'it stalled'}")
-        return rate
+        for _ in range(count):
+            clients.append((await connect(lambda: _Client(backends), "127.0.0.1", port))[1])
+        yield clients
     finally:
-        for transport in transports:
-            transport.abort()
+        for client in clients:
+            client.reply.cancel()
+            client.transport.abort()
 
 
-def _stream_request(name: bytes) -> bytes:
-    messages = [{"role": "user", "content": name.decode() + " words" * 300}]
-    options = {"stream": True, "stream_options": {"include_usage": True}}
-    body = msgspec.json.encode({"model": MODEL, **options, "messages": messages})
-    return (
-        b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\n"
-        b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
-    )
+class Requests:
+    def __init__(self, chats: Iterator[Chat], clients: list[_Client]) -> None:
+        self._chats = chats
+        self._clients = clients
+
+    async def saturate(self, seconds: float) -> int:
+        """Returns how many were answered, which is all that were sent."""
+        ends_at = time.monotonic() + seconds
+
+        async def keep_asking(client: _Client) -> int:
+            count = 0
+            while not count or time.monotonic() < ends_at:
+                await client.post(next(self._chats))
+                count += 1
+            return count
+
+        return sum(await asyncio.gather(*map(keep_asking, self._clients)))
+
+    async def pace(self, per_s: float, seconds: float) -> list[float]:
+        """Poisson arrivals. Returns each one's seconds until its reply's first byte."""
+        idle, due_at, replies = asyncio.Queue[_Client](), time.monotonic(), []
+        for client in self._clients:
+            idle.put_nowait(client)
+
+        async def ask() -> float:
+            came_at, client = time.perf_counter(), await idle.get()
+            waited_s = time.perf_counter() - came_at + await client.post(next(self._chats))
+            idle.put_nowait(client)
+            return waited_s
+
+        gaps = random.Random(0)
+        for _ in range(max(100, math.ceil(per_s * seconds))):
+            due_at += gaps.expovariate(per_s)
+            if due_at > time.monotonic():
+                await asyncio.sleep(due_at - time.monotonic())
+            replies.append(asyncio.create_task(ask()))
+        return await asyncio.gather(*replies)
 
 
-async def health(
-    router: Program, backends: Sequence[Stub], seconds: float
-) -> tuple[list[float], Rate]:
+@asynccontextmanager
+async def requests(
+    chats: Callable[[], Iterator[Chat]], port: int, backends: Sequence[Stub]
+) -> AsyncIterator[Requests]:
+    async with _clients(port, backends, CONNECTIONS) as clients:
+        yield Requests(chats(), clients)
+
+
+class Chunks:
+    def __init__(self, clients: list[_Client]) -> None:
+        self._clients = clients
+
+    async def saturate(self, seconds: float) -> int:
+        before = sum(client.chunks for client in self._clients)
+        self._on_chunk(_Client.ask)
+        for client in self._clients:
+            client.ask()
+        await asyncio.sleep(seconds)
+        await self.settle(lambda seconds: None)
+        return sum(client.chunks for client in self._clients) - before
+
+    async def pace(self, per_s: float, seconds: float) -> list[float]:
+        """The streams take turns. Returns each chunk's seconds from the backend to the client."""
+        delays_s: list[float] = []
+        self._note_arrivals(delays_s.append)
+        turns, began, sent = itertools.cycle(self._clients), time.monotonic(), 0
+        while (elapsed_s := time.monotonic() - began) < seconds:
+            for client in itertools.islice(turns, due := int(per_s * elapsed_s) - sent):
+                if not client.asked_at:
+                    client.ask()
+            sent += due
+            await asyncio.sleep(0.001)
+        await self.settle(delays_s.append)
+        return delays_s
+
+    async def settle(self, note: Callable[[float], None]) -> None:
+        """Waits for the chunks that are on their way."""
+        self._note_arrivals(note)
+        async with asyncio.timeout(60):
+            while any(client.asked_at for client in self._clients):
+                for client in self._clients:
+                    if client.reply.done():
+                        raise client.reply.exception() or BenchmarkError("a stream has ended")
+                await asyncio.sleep(0.005)
+
+    def _note_arrivals(self, note: Callable[[float], None]) -> None:
+        def arrived(client: _Client) -> None:
+            note(time.perf_counter() - client.asked_at)
+            client.asked_at = 0.0
+
+        self._on_chunk(arrived)
+
+    def _on_chunk(self, callback: Callable[[_Client], None]) -> None:
+        for client in self._clients:
+            client.on_chunk = callback
+
+
+@asynccontextmanager
+async def chunks(port: int, backends: Sequence[Stub]) -> AsyncIterator[Chunks]:
+    async with _clients(port, backends, STREAMS) as clients:
+        chats = prompts.new(2000, streamed=True)
+        for start in range(0, STREAMS, 100):
+            for client in clients[start : start + 100]:
+                client.asked_at = time.perf_counter()
+                client.post(next(chats))
+            await Chunks(clients[start : start + 100]).settle(lambda seconds: None)
+        yield Chunks(clients)
+
+
+async def health(port: int, backends: Sequence[Stub], seconds: float) -> tuple[list[float], float]:
     """The times of /health under large bodies and an event flood, and the rate of the bodies."""
-    async with health_prober(router.url) as probe:
+    async with (
+        health_prober(f"http://127.0.0.1:{port}") as probe,
+        _clients(port, backends, LARGE_CLIENTS) as clients,
+    ):
         flood = asyncio.create_task(_flood(backends))
         try:
-            async with _Wrk(router, "large", LARGE_BYTES, LARGE_CLIENTS, random.getrandbits(31)):
-                await _rate(router, lambda: _answered(backends), 0)
-                times = probe(seconds + WARMUP_S)
-                rate = await _rate(router, lambda: _answered(backends), seconds)
-                return await times, rate
+            bodies = Requests(prompts.large(LARGE_BYTES), clients)
+            await bodies.saturate(1.0)
+            times, began = probe(seconds), time.monotonic()
+            per_s = await bodies.saturate(seconds) / (time.monotonic() - began)
+            return await times, per_s
         finally:
             flood.cancel()
 

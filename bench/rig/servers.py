@@ -75,15 +75,20 @@ class Program(Server):
         if status := self._process.wait(timeout_s):
             raise BenchmarkError(f"the server for {self.url} ended with status {status}")
 
-    def cpu_seconds(self) -> float:
-        """User and system time of all its threads and worker processes."""
-        ticks = 0
-        for path in Path("/proc").glob("[0-9]*/stat"):
+    def cpu_seconds(self, with_children: bool = True) -> float:
+        """User and system time of all its threads, and of the processes below it."""
+        return _cpu_seconds(self.pid, with_children)
+
+
+def _cpu_seconds(pid: int, with_children: bool) -> float:
+    seconds = 0.0
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(OSError):
-                fields = path.read_text().rpartition(")")[2].split()
-                if int(fields[2]) == self.pid:
-                    ticks += int(fields[11]) + int(fields[12])
-        return ticks / os.sysconf("SC_CLK_TCK")
+                seconds += int((thread / "schedstat").read_text().split()[0]) / 1e9
+                children = (thread / "children").read_text().split() if with_children else ()
+                seconds += sum(_cpu_seconds(int(child), True) for child in children)
+    return seconds
 
 
 class Warmroute(Program):

@@ -41,12 +41,18 @@ _EVENT = (
     b'"model":"stub","choices":[{"index":0,"delta":{"content":" word"},"logprobs":null,'
     b'"finish_reason":null,"token_ids":null}]}\n\n'
 )
+_LAST_EVENTS = (
+    b'data: {"choices":[{"index":0,"delta":{},"finish_reason":"length"}]}\n\n'
+    b'data: {"choices":[],"usage":{"prompt_tokens":%d,"completion_tokens":2,'
+    b'"prompt_tokens_details":{"cached_tokens":%d}}}\n\ndata: [DONE]\n\n'
+)
 CHUNK = b"%x\r\n%b\r\n" % (len(_EVENT), _EVENT)
 _METRICS = (
     'vllm:num_requests_running{engine="0",model_name="stub"} 0\n'
     'vllm:num_requests_waiting{engine="0",model_name="stub"} 0\n'
     f'vllm:cache_config_info{{block_size="{BLOCK_TOKENS}",num_gpu_blocks="{CACHE_BLOCKS}"}} 1\n'
 )
+_PROGRESS = b'vllm:generation_tokens_total{engine="0",model_name="stub"} %d\n'
 
 
 def _tokens(text: memoryview) -> list[int]:
@@ -56,25 +62,27 @@ def _tokens(text: memoryview) -> list[int]:
 class Stub:
     """`async with Stub() as backend` serves at `backend.url`."""
 
-    def __init__(self) -> None:
-        self.url = ""
-        self.answered = 0
+    def __init__(self, renders: bool = True) -> None:
+        self.url, self.port = "", 0
+        self.rendered = self.stored_blocks = 0
+        self._renders = renders
         self.connections: list[asyncio.Transport] = []
-        self.streams: dict[bytes, asyncio.Transport] = {}  # by conversation; the caller writes
+        # By conversation: where the caller writes its chunks, and what ends it.
+        self.streams: dict[bytes, tuple[asyncio.Transport, bytes]] = {}
         self._held: OrderedDict[bytes, range] = OrderedDict()  # block hashes, by conversation
         self._held_blocks = 0
         self._first_hashes = itertools.count(1 << 62, 1 << 20)
-        self._sequence = itertools.count()
+        self._sequence, self._steps = itertools.count(), itertools.count(1)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._events = self._context.socket(zmq.PUB)
         self._events.setsockopt(zmq.SNDHWM, 100_000)
         self._events.bind("tcp://127.0.0.1:0")
-        endpoint = self._events.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.endpoint = self._events.getsockopt_string(zmq.LAST_ENDPOINT)
         pages: dict[bytes, Any] = {
             b"/health": {},
             b"/version": {"version": "0.32.0"},
             b"/v1/models": {"object": "list", "data": [{"id": MODEL, "root": MODEL}]},
-            b"/kv_event_sources": {"0": {"endpoint": endpoint}},
+            b"/kv_event_sources": {"0": {"endpoint": self.endpoint}},
         }
         self._pages = {path: msgspec.json.encode(page) for path, page in pages.items()}
         self._pages[b"/metrics"] = _METRICS.encode()
@@ -84,7 +92,8 @@ class Stub:
         self._server = await loop.create_server(
             lambda: _Connection(self), "127.0.0.1", 0, backlog=2048
         )
-        self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self.port = self._server.sockets[0].getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
         return self
 
     async def __aexit__(self, *error: object) -> None:
@@ -93,22 +102,32 @@ class Stub:
             transport.abort()
         self._context.destroy(linger=0)
 
+    @property
+    def is_full(self) -> bool:
+        return self.stored_blocks > CACHE_BLOCKS
+
     def reply(self, path: bytes, body: bytes, transport: asyncio.Transport) -> bytes:
         if not body:
             page = self._pages.get(path)
+            if page and path == b"/metrics":  # else streams that wait would make it look hung
+                page += _PROGRESS % next(self._steps)
             return _OK % (len(page), page) if page else _NOT_FOUND
+        if path != b"/v1/chat/completions" and not (self._renders and path.endswith(b"/render")):
+            return _NOT_FOUND
         start = body.index(b'"content":"') + len(b'"content":"')
         end = len(body) if len(body) >= KEPT_BYTES else body.rindex(b'"}]')
         text = memoryview(body)[start:end]
         if path.endswith(b"/render"):
+            self.rendered += 1
             page = msgspec.json.encode({"token_ids": _tokens(text)})
             return _OK % (len(page), page)
-        cached_tokens = self.prefill(text)
+        counts = len(text) // TOKEN_BYTES, self.prefill(text)
         if b'"stream":true' in body[:start] + body[end:]:
-            self.streams[bytes(text[:NAME_BYTES])] = transport
+            last = _LAST_EVENTS % counts
+            ending = b"%x\r\n%b\r\n0\r\n\r\n" % (len(last), last)
+            self.streams[bytes(text[:NAME_BYTES])] = transport, ending
             return _STREAM + CHUNK
-        self.answered += 1
-        page = _ANSWER % (len(text) // TOKEN_BYTES, cached_tokens)
+        page = _ANSWER % counts
         return _OK % (len(page), page)
 
     def prefill(self, text: memoryview) -> int:
@@ -125,6 +144,7 @@ class Stub:
                 extra_keys=[None] * len(new),
             )
             self._held_blocks += len(new)
+            self.stored_blocks += len(new)
             batch = msgspec.msgpack.encode(EventBatch(time.time(), [*self._evict(), stored]))
             self._events.send_multipart((b"", next(self._sequence).to_bytes(8), batch))
         return BLOCK_TOKENS * min(len(held), (len(text) // TOKEN_BYTES - 1) // BLOCK_TOKENS)

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import resource
 import secrets
 import ssl
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
@@ -31,6 +31,7 @@ from router.policy.dispatcher import Dispatcher
 from router.proxy.cors import Cors
 from router.proxy.listener import Listener, ListenError
 from router.proxy.realtime import Realtime
+from router.proxy.relay import Relay
 from router.proxy.server import Proxy
 from router.routing.core import Core
 from router.routing.intake import Intake
@@ -135,7 +136,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
         intake=intake,
         router=router,
         retries=Retries(core, fleet, refresh, silence_s),
-        upstream=upstream,
+        open_relay=functools.partial(Relay, upstream),
         fleet=fleet,
         cors=cors,
         realtime=Realtime(tenants, intake, router, fleet, upstream),
@@ -147,7 +148,10 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
         reply_headers=settings.reply_headers,
     )
     main: Listener = Listener(
-        proxy.handle, limits, stats.refusals, lambda: _main_descriptors(fleet)
+        proxy.handle,
+        limits,
+        lambda why: stats.refusals.update([why]),
+        lambda: _main_descriptors(fleet),
     )
 
     metrics = RouterMetrics(stats, fleet, resolver, dispatcher, intake.memory, decoder, discovery)
@@ -158,7 +162,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     pages = Admin(
         metrics, state, proxy.explain, DrainRoute(fleet, drains, settings), identify, names
     )
-    admin = Listener(pages.handle, limits, Counter(), lambda: _descriptor_limit() // 8)
+    admin = Listener(pages.handle, limits, lambda why: None, lambda: _descriptor_limit() // 8)
     return App(main, admin, proxy, metrics, membership)
 
 

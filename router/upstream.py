@@ -12,7 +12,7 @@ import ssl
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import cast
 
@@ -27,6 +27,7 @@ CONNECT_TIMEOUT_S = 3.0
 DEAD_HOST_S = 30
 MAX_REPLY_BYTES = 16 << 20  # of one that the router reads itself: two million token ids
 _READ_AHEAD_BYTES = 1 << 17
+_JOINED_BYTES = 1 << 14  # copying more costs more than a gathered write
 _WRITE_BYTES = _MAX_HEAD_BYTES = 1 << 20
 _HOP_BY_HOP = ("Connection", "Keep-Alive", "Transfer-Encoding", "TE", "Trailer", "Upgrade")
 _FOR_PROXIES = ("Proxy-Authorization", "Proxy-Connection")
@@ -58,38 +59,51 @@ class Connection(asyncio.Protocol):
         self.idle_since = 0.0
         self.is_closed = False
         self._origin = origin
+        self._unread: list[bytes] = []
+        self.on_body = self._unread.append  # for the parser
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._unsent: deque[memoryview] = deque()
         self._may_write = self._has_ended = True
         self._is_head = self._is_reusable = False
         self._silence_s: float | None = None
-        self._unread: list[bytes] = []
+        self._heard_at = 0.0
+        self._sink: Callable[[bytes], bool] | None = None
         self._unread_bytes = 0
         self._arrival: asyncio.Future[None] | None = None
 
     async def send(self, head: bytes, body: Sequence[bytes], silence_s: float | None) -> None:
         self.status, self.headers, self._has_ended = 0, CIMultiDict(), False
         self._is_head, self._silence_s = head.startswith(b"HEAD "), silence_s
-        if sum(map(len, body)) <= _WRITE_BYTES:
+        if (size := sum(map(len, body))) <= _JOINED_BYTES:
             self._transport.write(b"".join((head, *body)))
+        elif size <= _WRITE_BYTES:
+            self._transport.writelines((head, *filter(None, body)))
         else:  # beside the read, since an engine may refuse a body before it has all of it
             self._unsent.extend(map(memoryview, (head, *body)))
             self._upload()
         while not self.status:
-            await self._wait()
+            await self._arrived()
 
     @property
     def is_read(self) -> bool:
         return self._has_ended and not self._unread
 
-    async def read(self) -> bytes:
-        """All that has arrived, or nothing at the end. Raises OSError."""
-        while not self._unread and not self._has_ended:
-            await self._wait()
+    async def read(self, sink: Callable[[bytes], bool] | None = None) -> bytes:
+        """All that has arrived, or nothing at the end. Raises OSError.
+
+        While it waits, pieces go straight to `sink`, until that declines one.
+        """
+        try:
+            while not self._unread and not self._has_ended:
+                self._sink = sink
+                await self._arrived()
+        finally:
+            self._sink = None
         piece = b"".join(self._unread)
         if self._unread_bytes > _READ_AHEAD_BYTES and not self._transport.is_closing():
             self._transport.resume_reading()
-        self._unread, self._unread_bytes = [], 0
+        self._unread.clear()
+        self._unread_bytes = 0
         return piece
 
     def release(self) -> None:
@@ -101,19 +115,23 @@ class Connection(asyncio.Protocol):
             self.close()
 
     def close(self) -> None:
-        self.is_closed = True
+        self.is_closed, self._sink = True, None
         self._unsent.clear()
         self._transport.abort()
 
-    async def _wait(self) -> None:
+    def _arrived(self) -> Awaitable[None]:
         if self.is_closed:
             raise UpstreamError
         self._arrival = self._origin.loop.create_future()
-        if self._silence_s:
-            async with asyncio.timeout(self._silence_s):
-                await self._arrival
-        else:
-            await self._arrival
+        return self._within(self._arrival, self._silence_s) if self._silence_s else self._arrival
+
+    async def _within(self, arrival: asyncio.Future[None], silence_s: float) -> None:
+        """What goes to the sink breaks a silence too."""
+        self._heard_at = time.monotonic()
+        while not arrival.done():
+            if (left_s := self._heard_at + silence_s - time.monotonic()) <= 0:
+                raise TimeoutError
+            await asyncio.wait([arrival], timeout=left_s)
 
     def _wake(self) -> None:
         if self._arrival and not self._arrival.done():
@@ -137,14 +155,21 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
-        self._unread_bytes += len(data)
         if self._has_ended or not self._parser:
             return self.close()  # nobody asked
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return self.close()
-        if not self._unread:
+        if self._silence_s:
+            self._heard_at = time.monotonic()
+        unread = self._unread
+        if self._sink and unread and self._sink(b"".join(unread)):
+            unread.clear()
+            return self._wake() if self._has_ended else None
+        self._sink = None
+        self._unread_bytes += len(data)
+        if not unread:
             if self.status:
                 self._unread_bytes = 0
             elif self._unread_bytes > _MAX_HEAD_BYTES:
@@ -172,7 +197,7 @@ class Connection(asyncio.Protocol):
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # else it is a trailer
-            self.headers.add(name.decode("latin-1"), value.decode(errors="surrogateescape"))
+            self.headers.add(name.decode("latin-1"), value.decode("utf-8", "surrogateescape"))
 
     def on_headers_complete(self) -> None:
         assert self._parser
@@ -181,9 +206,6 @@ class Connection(asyncio.Protocol):
         else:
             self.status, self._has_ended = status, self._is_head
             self._is_reusable = self._parser.should_keep_alive() and not self._is_head
-
-    def on_body(self, body: bytes) -> None:
-        self._unread.append(body)
 
     def on_message_complete(self) -> None:
         self._has_ended = bool(self.status)

@@ -4,15 +4,14 @@ import re
 from collections.abc import Collection
 from ipaddress import ip_address
 
-from aiohttp import web
-
+from router.client import Client
 from router.protocol.errors import ApiError
 
 # Nobody can register a name with these endings, or one with no dot, in the public DNS.
 _PRIVATE_ENDINGS = (".localhost", ".local", ".internal", ".svc", ".localdomain", ".home.arpa")
 
 
-def refuse_other_sites(request: web.BaseRequest, own_names: Collection[str]) -> None:
+def refuse_other_sites(request: Client, own_names: Collection[str]) -> None:
     """Raises ApiError."""
     headers = request.headers
     host = headers.get("Host", "").lower()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Collection, Mapping
 
-from aiohttp import web
 from prometheus_client import (
     CONTENT_TYPE_LATEST,
     Metric,
@@ -18,14 +17,17 @@ from router.admin.drain import DrainRoute
 from router.admin.origin import refuse_other_sites
 from router.admin.page import status_page
 from router.admin.state import State, describe_choice
+from router.client import Client, Response, json_response
 from router.protocol.apis import APIS
 from router.protocol.errors import ApiError
+from router.routing.intake import Body, BodyMemory
 from router.routing.job import Tenant
 from router.routing.router import Explanation
+from router.settings import LimitSettings
 
 EXPLAIN = "/explain"
 SERIES_PER_TURN = 500
-SMALL_BODY_S = 10.0
+_SMALL_BODY = LimitSettings(body_bytes=1 << 16, upload_s=10.0)
 ROUTES = {
     "GET /": "The status page.",
     "GET /metrics": "Prometheus metrics.",
@@ -41,7 +43,7 @@ class Admin:
         self,
         metrics: Collector,
         state: State,
-        explain: Callable[[web.BaseRequest, str], Awaitable[Explanation]],
+        explain: Callable[[Client, str], Awaitable[Explanation]],
         drain: DrainRoute,
         identify: Callable[[Mapping[str, str]], Tenant] | None,  # if there are tenants
         names: Collection[str],
@@ -55,31 +57,31 @@ class Admin:
         self._names = names
         self._page, self._page_headers = status_page()
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def handle(self, request: Client) -> Response:
         """Raises ApiError."""
         refuse_other_sites(request, self._names)
         method, path = request.method, request.path
         if method == "POST" and path.startswith(EXPLAIN) and path.removeprefix(EXPLAIN) in APIS:
             explanation = await self._explain(request, path.removeprefix(EXPLAIN))
-            return web.json_response(describe_choice(*explanation))
+            return json_response(describe_choice(*explanation))
         if method in ("POST", "DELETE") and path == "/drain":
             body, key = await _small_body(request), request.headers.get("Authorization", "")
-            return web.json_response(await self._drain.answer(method, body, request.remote, key))
+            return json_response(await self._drain.answer(method, body, request.remote, key))
         if method == "GET" and path == "/":
-            return web.Response(body=self._page, headers=self._page_headers)
+            return Response(body=self._page, headers=self._page_headers)
         if method == "GET" and path == "/state":
-            return web.json_response(self._state.describe(self._tenant(request)))
+            return json_response(self._state.describe(self._tenant(request)))
         if method == "GET" and path == "/metrics":
             return await self._metrics()
         raise ApiError(404, "no_route", f"The admin port has {', '.join(ROUTES)}.")
 
-    def _tenant(self, request: web.BaseRequest) -> str | None:
+    def _tenant(self, request: Client) -> str | None:
         """Probes ask with no key, so the lack of one only hides the decisions."""
         with contextlib.suppress(ApiError):
             return self._identify(request.headers).name if self._identify else None
         return ""
 
-    async def _metrics(self) -> web.Response:
+    async def _metrics(self) -> Response:
         """A large fleet has thousands of series, so requests get turns in between.
 
         But only a few: a saturated router's turns are long, and a scrape would time out.
@@ -91,15 +93,14 @@ class Admin:
             if series >= SERIES_PER_TURN:
                 series = 0
                 await asyncio.sleep(0)
-        return web.Response(body=b"".join(page), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return Response(body=b"".join(page), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-async def _small_body(request: web.BaseRequest) -> bytes:
-    try:
-        async with asyncio.timeout(SMALL_BODY_S):
-            return await request.read()
-    except (TimeoutError, web.HTTPRequestEntityTooLarge, web.RequestPayloadError):
-        raise ApiError(400, "bad_http", "The body is too long, too slow or broken.") from None
+async def _small_body(request: Client) -> bytes:
+    """Raises ApiError."""
+    body = Body(BodyMemory(_SMALL_BODY))
+    await request.upload(body)
+    return b"".join(body.pieces)
 
 
 class _OneFamily(Collector):

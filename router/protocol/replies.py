@@ -7,7 +7,7 @@ call or an echoed field can, so a sign of an abort is confirmed by parsing.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -172,6 +172,11 @@ def whole_status(api: Api, body: bytes) -> int:
     """Of a reply that is not streamed."""
     is_aborted = _ABORT_SIGNS[api](body, max(0, len(body) - 4096)) and _is_abort(api, body)
     return NO_ANSWER if is_aborted or not body.strip() else 200
+
+
+def abort_sign(api: Api | None) -> Callable[[bytes], object]:
+    """A quick search, which finds something in all events that `aborted_at` would."""
+    return _ABORT_SIGNS[api or CHAT]
 
 
 def aborted_at(api: Api, events: bytes) -> int | None:

@@ -15,22 +15,24 @@ BACKLOG = 4096
 ACCEPTS_PER_TURN = 64
 PAUSE_S = 0.1
 
+Take = Callable[[socket.socket], socket.socket]
+
 
 class Acceptor:
     def __init__(
         self,
-        host: str,
-        port: int,
+        sources: list[socket.socket],
+        take: Take,
         make_room: Callable[[], bool],
         serve: Callable[[socket.socket], None],
     ) -> None:
-        """Listens on each of the host's addresses. Raises OSError."""
-        self._sockets = _listen(host, port)
-        self.port: int = self._sockets[0].getsockname()[1]
+        """Takes over `sources`, from which `take` gets a connection."""
+        self._sockets = sources
+        self._take = take
         self._loop = asyncio.get_running_loop()
         self._make_room = make_room
         self._serve = serve
-        self._warnings = Warnings(f"Port {self.port}")
+        self._warnings = Warnings("The router")
         self._resume()
 
     def close(self) -> None:
@@ -52,7 +54,7 @@ class Acceptor:
             for _ in range(ACCEPTS_PER_TURN):
                 if not self._make_room():
                     break
-                self._serve(listening.accept()[0])
+                self._serve(self._take(listening))
             else:
                 return
         except (BlockingIOError, ConnectionError):
@@ -65,7 +67,12 @@ class Acceptor:
         self._loop.call_later(PAUSE_S, self._resume)
 
 
-def _listen(host: str, port: int) -> list[socket.socket]:
+def accept(listening: socket.socket) -> socket.socket:
+    return listening.accept()[0]
+
+
+def listen(host: str, port: int) -> list[socket.socket]:
+    """On each of the host's addresses. Raises OSError."""
     found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     sockets: list[socket.socket] = []
     unavailable: OSError | None = None
@@ -81,6 +88,7 @@ def _listen(host: str, port: int) -> list[socket.socket]:
                 continue
             sockets.append(on_failure.enter_context(listening))
             listening.setblocking(False)
+            listening.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # for its connections
         if unavailable and not sockets:
             raise unavailable
         on_failure.pop_all()

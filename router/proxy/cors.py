@@ -6,9 +6,9 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from aiohttp import web
 from cachetools import LRUCache
 
+from router.client import Client, Response
 from router.fleet.fleet import Fleet
 from router.protocol.apis import CHAT
 from router.protocol.errors import ApiError
@@ -34,7 +34,7 @@ class _Answer(NamedTuple):
     at: float
 
 
-def is_preflight(client: web.BaseRequest) -> bool:
+def is_preflight(client: Client) -> bool:
     return client.method == "OPTIONS" and "Origin" in client.headers and _METHOD in client.headers
 
 
@@ -48,14 +48,14 @@ class Cors:
     async def close(self) -> None:
         await cancel_all(list(self._asking.values()))
 
-    async def preflight(self, headers: Mapping[str, str]) -> web.Response:
+    async def preflight(self, headers: Mapping[str, str]) -> Response:
         """Raises ApiError."""
         names = (*_ASKED, _ASKED_IF_PRIVATE)
         answer = await self._answer(tuple((x, headers[x]) for x in names if x in headers))
         if answer is None:
             error = ApiError(503, "no_backend", "No backend could be asked about this origin.")
             raise error.with_header("Retry-After", 1)
-        return web.Response(status=answer.status, headers=answer.headers, body=answer.body)
+        return Response(answer.status, answer.body, answer.headers)
 
     async def reply_headers(self, origin: str) -> dict[str, str]:
         """Without them a page cannot read a reply that the router makes itself."""

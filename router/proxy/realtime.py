@@ -7,17 +7,21 @@ it. So the session starts on any engine that has the route, and moves if that me
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Coroutine
+import logging
+from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass
 
 import aiohttp
 from aiohttp import WSCloseCode, WSMessage, WSMsgType, web
 from yarl import URL
 
+from router.client import Client
 from router.engines.base import decode_page
 from router.fleet.fleet import Fleet
 from router.protocol.errors import ApiError
 from router.protocol.request import Request
+from router.proxy.connection import MAX_HEADER_BYTES
+from router.proxy.exchange import Exchange
 from router.routing.intake import Body, Intake
 from router.routing.job import Fault, Job, Sender
 from router.routing.plan import Plan
@@ -30,7 +34,9 @@ from router.upstream import CONNECT_TIMEOUT_S, Upstream
 MAX_MESSAGE_BYTES = 16 << 20  # as in vLLM's server
 HEARTBEAT_S = 30.0
 _MAX_UPDATE_CHARACTERS = 65536
+_NO_WEBSOCKET = "This route takes a WebSocket connection."
 _DATA = (WSMsgType.TEXT, WSMsgType.BINARY)
+_SILENT = logging.Logger("aiohttp", logging.CRITICAL)  # it would quote a header that it refuses
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -49,12 +55,18 @@ class Realtime:
     fleet: Fleet
     upstream: Upstream
 
-    async def relay(self, client: web.BaseRequest, route: str) -> web.StreamResponse:
+    async def relay(self, client: Client, route: str) -> None:
         """Raises ApiError."""
+        if not (isinstance(client, Exchange) and client.is_upgrade):
+            raise ApiError(400, "bad_http", _NO_WEBSOCKET)
+        async with _with_aiohttp(client) as request:
+            await self._relay(request, route)
+
+    async def _relay(self, client: web.BaseRequest, route: str) -> None:
         limit = min(MAX_MESSAGE_BYTES, self.intake.memory.limits.body_bytes)
         ours = web.WebSocketResponse(max_msg_size=limit, compress=False, heartbeat=HEARTBEAT_S)
         if not ours.can_prepare(client):
-            raise ApiError(400, "bad_http", "This route takes a WebSocket connection.")
+            raise ApiError(400, "bad_http", _NO_WEBSOCKET)
         trace = self.router.open(route, client.headers)
         try:
             sender = await self.tenants.admit(route, client.headers.copy())
@@ -90,7 +102,6 @@ class Realtime:
             await ours.close(code=WSCloseCode.INTERNAL_ERROR)
         finally:
             self.router.close(trace)
-        return ours
 
     def _other_model(self, message: WSMessage, plan: Plan) -> str | None:
         """One that this engine does not serve, and another does."""
@@ -148,6 +159,26 @@ class Realtime:
             else:
                 plan.begin(101)
                 return plan, await stack.enter_async_context(theirs)
+
+
+@contextlib.asynccontextmanager
+async def _with_aiohttp(client: Exchange) -> AsyncIterator[web.BaseRequest]:
+    """Gives aiohttp the connection, since it speaks WebSocket. Its handler only stands by."""
+    parsed = asyncio.Future[web.BaseRequest]()
+
+    async def stand_by(request: web.BaseRequest) -> web.StreamResponse:
+        parsed.set_result(request)
+        return await asyncio.Future()  # until the connection closes
+
+    server = web.Server(
+        stand_by,
+        handler_cancellation=True,
+        logger=_SILENT,
+        access_log=None,
+        max_field_size=MAX_HEADER_BYTES,
+    )
+    client.connection.switch(client, server())
+    yield await parsed
 
 
 async def _no_redirect(

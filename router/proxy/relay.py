@@ -1,147 +1,233 @@
-"""Passes an engine's reply to the client unchanged, each event as it comes.
+"""Passes a request to an engine, and its reply to the client unchanged, each event as it comes.
 
 Until the client has been sent content, another backend can take a failed one's place. So a stream's
 opening events wait for its first token, and a JSON reply waits until it is whole.
 """
 
 import asyncio
-import contextlib
 import re
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
-from aiohttp import web
+import msgspec
 from multidict import CIMultiDict
 
 from router.protocol import replies
 from router.protocol.apis import Api
 from router.protocol.errors import ApiError
-from router.proxy.listener import break_off, start_reply
-from router.routing.plan import Plan
-from router.upstream import Connection, end_to_end
+from router.proxy.exchange import Exchange
+from router.upstream import Connection, Upstream, end_to_end
 
+REQUEST_ID_HEADER = "x-warmroute-request-id"
 # The headers wait too, so that they name the backend that answers. Then they go, before a proxy
 # in front gives up on them, and the stream can still move.
 HOLD_HEADERS_S = 15.0
 _MAX_HELD_BYTES = 8 << 20
+# Between its first token and these last pieces, a stream says nothing that routing needs.
+_LAST_PIECES, _MAX_UNFED_BYTES = 4, 16384
+_COMMENT = ord(":")
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,9})')
+
+Feed = Callable[[bytes], None]
 
 
 class AbortedError(Exception):
     """The engine gave up a stream that had begun."""
 
 
-class Relay:
+class Attempt(msgspec.Struct, gc=False):
+    """A request for one backend."""
+
+    url: str
+    target: str
+    headers: Mapping[str, str]
+    body: Sequence[bytes]
+    added: dict[str, str]  # to the reply's headers
+    silence_s: float | None
+    may_reuse: bool  # a kept connection
+    may_hold: bool  # a stream's opening events
+
+
+class Progress(Protocol):
+    has_progressed: bool
+
+
+class Relaying(Protocol):
     """One client's reply, over all the backends that are tried for it."""
 
-    def __init__(self, client: web.BaseRequest, api: Api | None) -> None:
-        self._sent: replies.UsageScanner | None = None
+    async def begin(self, attempt: Attempt) -> tuple[int, bytes]:
+        """The status that the reply stands for, and its start. Raises OSError."""
+
+    async def run(self, first: bytes, feed: Feed, progress: Progress) -> int:
+        """Returns the status that the client got. Raises OSError, AbortedError or ApiError."""
+
+    def release(self) -> None:
+        """Ends an attempt, whatever became of it."""
+
+    async def fail(self, error: ApiError) -> int:
+        """Ends a reply that has begun, and returns its status. Else 0."""
+
+
+class Relay(Relaying):
+    def __init__(self, upstream: Upstream, client: Exchange, api: Api | None) -> None:
+        self._upstream = upstream
         self._client = client
         self._api = api
-        self._reply: web.StreamResponse | None = None
-        self._write: Callable[[bytes], Awaitable[None]]
+        self._answer: Connection | None = None
+        self._sends_events = False
+        self._last = b""  # piece that the client was sent, other than comments
+        self._unfed: deque[bytes] | None = None  # from a stream's first token
 
-    async def begin(
-        self, upstream: Connection, added: dict[str, str], may_hold: bool
-    ) -> tuple[int, bytes]:
-        """The status that the reply stands for, and its start. Raises UpstreamError."""
-        self._upstream, self._added, self._partial = upstream, added, bytearray()
-        headers, api = upstream.headers, self._api
-        is_plain = upstream.status == 200 and "Content-Encoding" not in headers
+    async def begin(self, attempt: Attempt) -> tuple[int, bytes]:
+        self._answer = answer = await self._upstream.send(
+            attempt.url,
+            self._client.method,
+            attempt.target,
+            attempt.headers,
+            attempt.body,
+            silence_s=attempt.silence_s,
+            may_reuse=attempt.may_reuse,
+        )
+        self._added, self._partial, self._has_token = attempt.added, bytearray(), False
+        headers, api = answer.headers, self._api
+        is_plain = answer.status == 200 and "Content-Encoding" not in headers
         kind = headers.get("Content-Type", "") if is_plain else ""
         self._is_stream = kind.startswith("text/event-stream")
-        if api and self._is_stream and may_hold:
-            return await self._hold_opening(api)
-        first = await self._read()
+        if api and self._is_stream and attempt.may_hold:
+            return await self._hold_opening(answer, api)
+        first = await (self._read_events(answer) if self._is_stream else answer.read())
         if api and kind.startswith("application/json"):
-            while not upstream.is_read and len(first) < _MAX_HELD_BYTES:
-                first += await upstream.read()
+            while not answer.is_read and len(first) < _MAX_HELD_BYTES:
+                first += await answer.read()
             return replies.whole_status(api, first), first
-        return replies.NO_ANSWER if api and is_plain and not first else upstream.status, first
+        return replies.NO_ANSWER if api and is_plain and not first else answer.status, first
 
-    async def _hold_opening(self, api: Api) -> tuple[int, bytes]:
+    async def _hold_opening(self, answer: Connection, api: Api) -> tuple[int, bytes]:
         held = b""
         while len(held) < _MAX_HELD_BYTES:
             events = None
-            hold = asyncio.timeout(None if self._reply else HOLD_HEADERS_S)
+            hold = asyncio.timeout(None if self._client.status else HOLD_HEADERS_S)
             try:
                 async with hold:
-                    events = await self._read()
+                    events = await self._read_events(answer)
             except TimeoutError:
                 if not hold.expired():
                     raise
             if events == b"":
                 return replies.NO_ANSWER, held
             if events and (status := replies.opening_status(api, events)) is not None:
+                self._has_token = status == 200
                 return status, held + events
             comments = replies.keep_alives(events or b"")
             if comments or events is None:
-                await self._send(comments)
+                self._send(answer, comments)
+                await self._client.connection.drain()
             held += events if events and events != comments else b""
         return 200, held
 
-    async def run(self, piece: bytes, plan: Plan) -> web.StreamResponse:
-        """Raises UpstreamError, AbortedError or ApiError."""
-        upstream, api, feed = self._upstream, self._api if self._is_stream else None, plan.feed
-        if self._reply and not self._is_stream:
-            plan.outcome, said = "backend_error", piece[:1000].decode(errors="replace")
-            raise ApiError(max(upstream.status, 400), "backend_failed", f"The backend said: {said}")
-        is_whole = upstream.is_read and not self._partial and not self._reply
-        is_cut = (
-            is_whole
-            and api
-            and (replies.aborted_at(api, piece) is not None or replies.is_cut_short(piece))
-        )
-        if is_whole and not is_cut:
-            feed(piece)
-            return web.Response(body=piece, status=upstream.status, headers=self._headers())
-        await self._send(b"")
-        self._sent, write = plan.scanner, self._write
+    async def run(self, first: bytes, feed: Feed, progress: Progress) -> int:
+        answer, client, api = self._answer, self._client, self._api if self._is_stream else None
+        assert answer
+        if client.status and not self._is_stream:
+            said = first[:1000].decode(errors="replace")
+            raise ApiError(max(answer.status, 400), "backend_failed", f"The backend said: {said}")
+        is_whole = answer.is_read and not self._partial and not client.status
+        if is_whole and not (
+            api and (replies.aborted_at(api, first) is not None or replies.is_cut_short(first))
+        ):
+            client.respond(answer.status, self._headers(answer), first)
+            feed(first)
+        else:
+            self._feed, self._progress = feed, progress
+            await self._stream(answer, api, first)
+            client.end()
+        return client.status
+
+    async def _stream(self, answer: Connection, api: Api | None, piece: bytes) -> None:
+        self._may_be_aborted = replies.abort_sign(api)
         while piece:
             if api and (end := replies.aborted_at(api, piece)) is not None:
-                await write(piece[:end])
+                self._send(answer, piece[:end])
                 raise AbortedError
-            await write(piece)  # waits for a slow client, which in turn stops our reading
-            feed(piece)
-            last, piece = piece, await self._read()
-            if api and not piece and replies.is_cut_short(last):
+            self._send(answer, piece)
+            self._note(api, piece)
+            await self._client.connection.drain()  # which in turn stops our reading
+            piece = await (self._read_events(answer) if self._is_stream else answer.read())
+            if api and not piece and replies.is_cut_short(self._last):
                 raise AbortedError
-        assert self._reply
-        return self._reply
+        self._send(answer, b"")
 
-    async def fail(self, error: ApiError) -> web.StreamResponse:
-        """Ends a reply that has begun. Else it raises the error."""
-        if self._reply is None:
-            raise error
-        ending = (self._sent and self._sent.ending) or b"\n\n"
-        if self._reply.content_type != "text/event-stream" or not ending.endswith(
-            (b"\n\n", b"\n\r\n")
+    def _note(self, api: Api | None, piece: bytes) -> None:
+        if self._unfed is not None and len(piece) <= _MAX_UNFED_BYTES and piece[0] != _COMMENT:
+            self._unfed.append(piece)
+            self._progress.has_progressed = True
+            return
+        while self._unfed:
+            self._feed(self._unfed.popleft())
+        self._feed(piece)
+        may_skip = self._unfed is None and self._is_stream
+        if may_skip and (self._has_token or not api or replies.opening_status(api, piece) == 200):
+            self._unfed = deque(maxlen=_LAST_PIECES)
+
+    def _pass(self, piece: bytes) -> bool:
+        """What `_stream` would do with ordinary events, but without waking its task."""
+        client = self._client
+        if (
+            self._unfed is None
+            or piece[-2:] != b"\n\n"
+            or piece[0] == _COMMENT
+            or len(piece) > _MAX_UNFED_BYTES
+            or self._may_be_aborted(piece)
+            or not client.connection.may_write
         ):
-            break_off(self._client)
-            return self._reply
-        number = int((_SEQUENCE_NUMBER.findall(ending) or [-1])[-1]) + 1
-        with contextlib.suppress(ConnectionError):
-            await self._write(error.event(self._client.path, number))
-        return self._reply
+            return False
+        client.write(piece)
+        self._unfed.append(piece)
+        self._last, self._progress.has_progressed = piece, True
+        return True
 
-    def _headers(self) -> CIMultiDict[str]:
-        headers = end_to_end(self._upstream.headers.copy())
-        headers.update(self._added)
+    def release(self) -> None:
+        answer, unfed, self._answer, self._unfed = self._answer, self._unfed, None, None
+        if answer:
+            answer.release()
+        if unfed:
+            self._feed(b"".join(unfed))
+
+    async def fail(self, error: ApiError) -> int:
+        client = self._client
+        if self._sends_events and (self._last or b"\n\n").endswith((b"\n\n", b"\n\r\n")):
+            number = int((_SEQUENCE_NUMBER.findall(self._last) or [-1])[-1]) + 1
+            client.write(error.event(client.path, number))
+            client.end()
+        elif client.status:
+            client.break_off()
+        return client.status
+
+    def _headers(self, answer: Connection) -> CIMultiDict[str]:
+        headers = end_to_end(answer.headers.copy())
+        if answer.status not in (401, 403):
+            headers.update(self._added)
+        elif self._added:  # a prediction tells of others' prompts
+            headers[REQUEST_ID_HEADER] = self._added[REQUEST_ID_HEADER]
         return headers
 
-    async def _send(self, piece: bytes) -> None:
-        if self._reply is None:
-            self._reply = web.StreamResponse(status=self._upstream.status, headers=self._headers())
+    def _send(self, answer: Connection, piece: bytes) -> None:
+        if not self._client.status:
+            headers, self._sends_events = self._headers(answer), self._is_stream
             if self._is_stream:
-                self._reply.content_length = None  # an error event may be added
-            self._write = await start_reply(self._client, self._reply)
-        if piece:
-            await self._write(piece)
+                headers.popall("Content-Length", None)  # an error event may be added
+            self._client.start(answer.status, headers, piece)
+        elif piece:
+            self._client.write(piece)
+        if piece and not (piece[0] == _COMMENT and piece == replies.keep_alives(piece)):
+            self._last = piece
 
-    async def _read(self) -> bytes:
-        """Of a stream only whole events, so that an error event can follow any piece."""
+    async def _read_events(self, answer: Connection) -> bytes:
+        """Only whole events, so that an error event can follow any piece."""
         partial = self._partial
-        while piece := await self._upstream.read():
-            if not self._is_stream or (not partial and piece.endswith(b"\n\n")):
+        while piece := await answer.read(None if partial else self._pass):
+            if not partial and piece.endswith(b"\n\n"):
                 return piece
             partial += piece
             end = replies.whole_events(partial, max(0, len(partial) - len(piece) - 2))

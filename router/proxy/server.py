@@ -3,10 +3,9 @@
 import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
-from aiohttp import HttpVersion11, web
-from aiohttp.http import HttpProcessingError
-
+from router.client import Client, Response, json_response, text_response
 from router.engines.identity import merge_listings
 from router.fleet.fleet import Fleet
 from router.fleet.health import StalledError
@@ -17,20 +16,20 @@ from router.protocol.apis import (
     JSON_PASS_THROUGH,
     REALTIME,
     STORED_RESPONSE,
+    Api,
 )
 from router.protocol.errors import ApiError
 from router.proxy.cors import Cors, is_preflight
 from router.proxy.realtime import Realtime
-from router.proxy.relay import AbortedError, Relay
+from router.proxy.relay import REQUEST_ID_HEADER, AbortedError, Attempt, Relaying
 from router.routing.intake import Body, Intake
 from router.routing.plan import Plan
 from router.routing.retries import Retries
 from router.routing.router import Explanation, Router
 from router.routing.stats import Trace
 from router.routing.tenants import Tenants
-from router.upstream import Upstream, UpstreamError
+from router.upstream import UpstreamError
 
-REQUEST_ID_HEADER = "x-warmroute-request-id"
 _STORED, _PIXELS = "/v1/responses/{id}", PIXEL_ROUTE + "{token}"
 _OWN_PAGES = ("/v1/models", "/health", "/ready")
 
@@ -41,7 +40,7 @@ class Proxy:
     intake: Intake
     router: Router
     retries: Retries
-    upstream: Upstream
+    open_relay: Callable[[Any, Api | None], Relaying]  # for the kind of client that the port has
     fleet: Fleet
     cors: Cors
     realtime: Realtime
@@ -52,7 +51,7 @@ class Proxy:
     silence_s: float | None
     reply_headers: bool
 
-    async def handle(self, client: web.BaseRequest) -> web.StreamResponse:
+    async def handle(self, client: Client) -> Response | None:
         """Raises ApiError."""
         if (origin := client.headers.get("Origin")) is None:
             return await self._dispatch(client)
@@ -63,12 +62,12 @@ class Proxy:
         except ApiError as error:
             error.headers |= await self.cors.reply_headers(origin)
             raise
-        if client.rel_url.raw_path in _OWN_PAGES:
+        if reply and client.path in _OWN_PAGES:
             reply.headers.update(await self.cors.reply_headers(origin))
         return reply
 
-    async def _dispatch(self, client: web.BaseRequest) -> web.StreamResponse:
-        route = path = client.rel_url.raw_path
+    async def _dispatch(self, client: Client) -> Response | None:
+        route = path = client.path
         if path not in APIS and (stored := STORED_RESPONSE.fullmatch(path)):
             route = _STORED + (stored[2] or "")
         elif self.decoder and path.startswith(PIXEL_ROUTE):
@@ -81,22 +80,22 @@ class Proxy:
             raise error.with_header("Allow", method)
         return await handler(self, client, route)
 
-    async def forward(self, client: web.BaseRequest, route: str) -> web.StreamResponse:
+    async def forward(self, client: Client, route: str) -> None:
         """The way of a request."""
-        router, path = self.router, client.rel_url.raw_path
+        router, path = self.router, client.path
         trace = router.open(route.removesuffix("/cancel"), client.headers)
-        body, relay = Body(self.intake.memory), Relay(client, APIS.get(path))
+        body, relay = Body(self.intake.memory), self.open_relay(client, APIS.get(path))
         try:
             sender = await self.tenants.admit(path, client.headers.copy())  # identify
-            await _upload(client, body)
+            await client.upload(body)
             job = await self.intake.read(path, body, sender, trace)  # parse and edit
             await router.lay_out(job)  # from the memo, or by a render
             while True:
                 plan = await router.plan(job)  # match, choose, and run any earlier stages
                 try:
-                    if (reply := await self._relay(client, plan, relay)) is not None:
-                        trace.status = reply.status
-                        return reply
+                    if status := await self._relay(client, plan, relay):
+                        trace.status = status
+                        return
                 except (UpstreamError, StalledError, AbortedError, TimeoutError) as error:
                     self.retries.after_error(plan, error)
                 finally:
@@ -105,48 +104,47 @@ class Proxy:
             trace.status, trace.error = error.status, error.reason
             if self.reply_headers:
                 error.with_header(REQUEST_ID_HEADER, trace.id)
-            reply = await relay.fail(error)
-            trace.status = reply.status  # which went out before the error
-            return reply
+            if not (status := await relay.fail(error)):
+                raise
+            trace.status = status  # which went out before the error
         finally:
             body.release()
             router.close(trace)
 
-    async def _relay(
-        self, client: web.BaseRequest, plan: Plan, relay: Relay
-    ) -> web.StreamResponse | None:
-        """None if the request is to be sent again."""
-        request, query = plan.job.request, client.rel_url.raw_query_string
+    async def _relay(self, client: Client, plan: Plan, relay: Relaying) -> int:
+        """The status that the client got, or 0 if the request is to be sent again."""
+        request, health = plan.job.request, plan.rank.health
         gives_up = functools.partial(self.retries.gives_up, plan)
-        async with plan.rank.health.guard(plan.booking.forecast, gives_up) as plan.waiter:
-            answer = await self.upstream.send(
-                plan.backend.url,
-                client.method,
-                f"{request.path}?{query}" if query else request.path,
-                plan.headers(),
-                await plan.body(),
-                silence_s=self.silence_s,
-                may_reuse=not request.has_side_effect,  # a kept connection may be closing just now
-            )
+        async with health.guard(plan.booking.forecast, gives_up) as plan.waiter:
             try:
-                headers = self._headers(plan, answer.status)
-                status, first = await relay.begin(answer, headers, not request.is_background)
+                status, first = await relay.begin(
+                    Attempt(
+                        plan.backend.url,
+                        f"{request.path}?{client.query}" if client.query else request.path,
+                        plan.headers(),
+                        await plan.body(),
+                        self._headers(plan) if self.reply_headers else {},
+                        self.silence_s,
+                        may_reuse=not request.has_side_effect,  # one may be closing just now
+                        may_hold=not request.is_background,
+                    )
+                )
                 if status != 200 and await self.retries.after_reply(plan, status, first):
-                    return None
+                    return 0
                 if status == 200 and plan.job.is_unlisted:
                     await self.retries.after_unlisted(plan)
                 plan.begin(status or 200)
-                reply = await relay.run(first, plan)
+                try:
+                    status = await relay.run(first, plan.feed, health)
+                except ApiError:
+                    plan.outcome = "backend_error"
+                    raise
             finally:
-                answer.release()
+                relay.release()
         plan.finish()
-        return reply
+        return status
 
-    def _headers(self, plan: Plan, status: int) -> dict[str, str]:
-        if not self.reply_headers:
-            return {}
-        if status in (401, 403):  # a prediction tells of others' prompts
-            return {REQUEST_ID_HEADER: plan.job.trace.id}
+    def _headers(self, plan: Plan) -> dict[str, str]:
         return {
             "x-warmroute-backend": plan.backend.url,
             "x-warmroute-cached-tokens": str(plan.predicted_tokens),
@@ -154,50 +152,50 @@ class Proxy:
             REQUEST_ID_HEADER: plan.job.trace.id,
         }
 
-    async def explain(self, client: web.BaseRequest, path: str) -> Explanation:
+    async def explain(self, client: Client, path: str) -> Explanation:
         """For the admin port. It takes the same key as the request that it explains."""
         body = Body(self.intake.memory)
         try:
             sender = await self.tenants.admit(path, client.headers.copy())
-            await _upload(client, body)
+            await client.upload(body)
             return await self.router.explain(
                 await self.intake.read(path, body, sender, Trace("", path))
             )
         finally:
             body.release()
 
-    async def session(self, client: web.BaseRequest, route: str) -> web.StreamResponse:
-        return await self.realtime.relay(client, route)
+    async def session(self, client: Client, route: str) -> None:
+        await self.realtime.relay(client, route)
 
-    async def models(self, client: web.BaseRequest, route: str) -> web.Response:
+    async def models(self, client: Client, route: str) -> Response:
         sender = await self.tenants.admit(route, client.headers.copy())
         await self.refresh_models()
         if not any(one.usable for one in self.fleet.backends.values()):
             raise ApiError(503, "no_backend", "No backend is available.")
         backends = [one for one in await self.tenants.accepting(sender) if one.usable]
         listings = [(one.listing, one.identity.cards.keys()) for one in backends]
-        return web.json_response(body=merge_listings(listings))
+        return json_response(merge_listings(listings))
 
-    async def health(self, client: web.BaseRequest, route: str) -> web.Response:
+    async def health(self, client: Client, route: str) -> Response:
         is_own_probe = client.headers.get("Via", "").startswith(self.own_via)
-        return web.Response(status=508 if is_own_probe else 200)
+        return Response(508 if is_own_probe else 200)
 
-    async def ready(self, client: web.BaseRequest, route: str) -> web.Response:
+    async def ready(self, client: Client, route: str) -> Response:
         if self.is_draining():
-            return web.Response(status=503, text="draining\n")
+            return text_response(503, "draining\n")
         if not self.fleet.routes[None].ranks:
-            return web.Response(status=503, text="no backend is available\n")
-        return web.Response()
+            return text_response(503, "no backend is available\n")
+        return Response()
 
-    async def pixels(self, client: web.BaseRequest, route: str) -> web.Response:
+    async def pixels(self, client: Client, route: str) -> Response:
         assert self.decoder
-        pixels = self.decoder.pixels(client.rel_url.raw_path.removeprefix(PIXEL_ROUTE))
+        pixels = self.decoder.pixels(client.path.removeprefix(PIXEL_ROUTE))
         headers = {"Content-Type": "image/x-portable-pixmap", "Cache-Control": "no-store"}
-        return web.Response(body=pixels, headers=headers)
+        return Response(200, pixels, headers)
 
 
 _TO_OWNER = "Sent to the backend that stores the response."
-ROUTES: dict[str, tuple[str, Callable[..., Awaitable[web.StreamResponse]], str]] = {
+ROUTES: dict[str, tuple[str, Callable[..., Awaitable[Response | None]], str]] = {
     **dict.fromkeys(APIS, ("POST", Proxy.forward, "Routed by cache and load.")),
     _STORED: ("GET", Proxy.forward, _TO_OWNER),
     _STORED + "/cancel": ("POST", Proxy.forward, _TO_OWNER),
@@ -210,16 +208,3 @@ ROUTES: dict[str, tuple[str, Callable[..., Awaitable[web.StreamResponse]], str]]
     "/ready": ("GET", Proxy.ready, "503 with no backend, or during a drain. Needs no key."),
     _PIXELS: ("GET", Proxy.pixels, "Decoded pixels for engines, with `media_url`. Needs no key."),
 }
-
-
-async def _upload(client: web.BaseRequest, body: Body) -> None:
-    try:
-        if client.content.is_eof():
-            return body.add(client.content.read_nowait())
-        body.expect(client.content_length or 0)
-        expects = client.headers.get("Expect", "").lower() == "100-continue"
-        if expects and client.version == HttpVersion11 and client.transport:
-            client.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        return await body.receive(client.content.iter_any())
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise ApiError(400, "bad_http", "The body's HTTP framing is broken.") from None

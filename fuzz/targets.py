@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from router.cache.index import CacheIndex, Forecast
-from router.cache.tree import Geometry, layout_key
+from router.cache.keys import Geometry, layout_key
 from router.engines.identity import parse_models
 from router.engines.vllm import parse_layout, status
 from router.engines.vllm.events import batch_time, decode_batch
@@ -50,6 +50,8 @@ def frames(data: bytes) -> None:
         forecast.close(True, now)
     table = cache.table
     cache.reset()
+    while index.tidy():
+        pass
     assert (table.blocks, table.places, table.tree.root.branches) == (0, 0, {})
 
 

@@ -1,34 +1,28 @@
 """One engine's cache, as its events describe it."""
 
 import math
-from collections import ChainMap, Counter, OrderedDict
-from collections.abc import Callable, Iterable
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 
 import xxhash
 
-from router.cache.blocks import BlockTable
+from router.cache.blocks import STEP_HOLDINGS, BlockTable, hashes_of
+from router.cache.claims import Claim
 from router.cache.events import AllBlocksCleared, BlockRemoved, BlockStored, EngineHash, Event
-from router.cache.groups import FULL_KINDS, HashCounts, SideGroup, Tier, agreed_hit
+from router.cache.groups import FULL_KINDS, SideGroup, agreed_hit
+from router.cache.hashes import Hashes, HashValues, short_hash, short_hashes
+from router.cache.keys import Geometry, event_key, first_block_media, layout_key
+from router.cache.offloads import MAX_GROUPS, Offloads
 from router.cache.orphans import Orphan, Orphans
 from router.cache.radix import RadixTable
-from router.cache.tree import (
-    ABSENT,
-    Claim,
-    Clock,
-    Geometry,
-    Path,
-    PrefixTree,
-    event_key,
-    first_block_media,
-    layout_key,
-)
+from router.cache.shared import Shared
+from router.cache.tree import Path, Stake, match
 from router.protocol.prompt import Layout
 
 DEFAULT_BLOCK_TOKENS = 16
 DEFAULT_CAPACITY_BLOCKS = 250_000
 MAX_BLOCK_TOKENS = 1 << 16
-MAX_GROUPS = 64
-MAX_TIER_BLOCKS = 1_000_000
 MAX_IN_FLIGHT = 64  # requests that are watched for races, and prompts that await orphans
 MAX_ADOPTION_TRIES = 2048  # pairs of an orphan and a prompt, in one batch
 # Events leave the engine from another thread, and may trail the reply that they belong to.
@@ -39,9 +33,8 @@ _GPU = ("GPU", None, "gpu")
 
 
 class BackendCache:
-    def __init__(self, tree_for: Callable[[Geometry], PrefixTree], clock: Clock) -> None:
-        self._tree_for = tree_for
-        self._clock = clock
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
         self.enabled = True
         self.has_events = False
         self.speculates = False
@@ -52,17 +45,26 @@ class BackendCache:
         self.remembered_blocks = 0  # ever credited without an event
         self.history_share = 1.0  # of the capacity, while there are no events: see turnover.py
         self.generation = 0  # grows whenever the credit is dropped
-        self.claims: set[Claim] = set()  # those that count as held
-        self._use_geometry(Geometry(DEFAULT_BLOCK_TOKENS))
+        self.claims: dict[Stake, Claim] = {}  # those that count as held, by their last stakes
+        self.geometry = Geometry(DEFAULT_BLOCK_TOKENS)
+        self.table = BlockTable(shared.tree_for(self.geometry))
+        self._offloads = Offloads(shared)
         self.reset()
+
+    def reset(self) -> None:
+        """For an engine that may be another than before."""
+        self.side_groups: dict[int | None, SideGroup] = {}
+        self.missed_events = False
+        self._evicted_since_loss = math.inf  # in blocks
+        self._awaited: dict[Layout, float] = {}  # prompts whose stores may arrive, and until when
+        self._offloads.waiting = {}
+        self._use_geometry(self.geometry)
 
     def _use_geometry(self, geometry: Geometry) -> None:
         self.geometry = geometry
-        self.cpu, self.storage = Tier(HashCounts(self._clock)), Tier(HashCounts(self._clock))
-        self.offloaded = ChainMap(self.cpu.hashes, self.storage.hashes)
-        table = RadixTable if self.is_radix else BlockTable
-        self.table = table(self._tree_for(geometry), self.offloaded, self._clock)
-        self.orphans = Orphans(geometry)
+        self._end_claims()
+        self._replace_table()
+        self._forget_tiers(self.missed_events)
         # Requests whose blocks the events have yet to show, each with those that may overtake it.
         self.in_flight: OrderedDict[Claim, list[Claim]] = OrderedDict()
         self.heard_until_s = -math.inf  # the events of what was done by then are in
@@ -70,37 +72,51 @@ class BackendCache:
         self._lead_group: int | None = None
         self._new_orphans: list[Orphan] = []
 
-    def _change_geometry(self, geometry: Geometry) -> None:
-        self.cpu.hashes.clear()
-        self.storage.hashes.clear()
-        self._clear_table()
-        self._use_geometry(geometry)
-
-    def reset(self) -> None:
-        """For an engine that may be another than before."""
-        self._change_geometry(self.geometry)
-        self.side_groups: dict[int | None, SideGroup] = {}
-        self.tier_capacity_blocks: int | None = None  # of the CPU tier, once it has evicted
-        self.missed_events = False
-        self._evicted_since_loss = math.inf  # in blocks
-        self._awaited: dict[Layout, float] = {}  # prompts whose stores may arrive, and until when
-
     def clear_gpu(self) -> None:
-        self._clear_table()
+        """The tiers may have been cleared with it: see tiers.py."""
+        self._offloads.flush(self.table, self._lead_group or 0)
+        self._end_claims()
         for group in self.side_groups.values():
             group.on_gpu.clear()
+        if not self._offloads.is_seen:
+            self._replace_table()
+        elif self._offloads.note_clear():
+            self.table.vacate_all()
+            self.enforce_bounds()
+        else:
+            self._replace_table()
+            self._forget_tiers(True)
 
-    def _clear_table(self) -> None:
+    def _end_claims(self) -> None:
         self.generation += 1
-        for claim in list(self.claims):
+        for claim in list(self.claims.values()):
             self.release(claim)
-        self.table.clear()
         self.orphans = Orphans(self.geometry)
+
+    def _replace_table(self) -> None:
+        kind = RadixTable if self.is_radix else BlockTable
+        old, self.table = self.table, kind(self._shared.tree_for(self.geometry))
+        if old.places > STEP_HOLDINGS * 16:  # many backends may go at once
+            self._shared.steps[old.dismantle] = None
+        else:
+            self._shared.begin(old.dismantle)
+
+    def _forget_tiers(self, may_hold_some: bool) -> None:
+        self._offloads.start_over()
+        self.tiers = self.cpu, self.storage = self._offloads.tiers
+        self.has_chunks = False
+        for tier in self.tiers if may_hold_some else ():
+            tier.note_missed_events()
+
+    @property
+    def tier_capacity_blocks(self) -> int | None:
+        """Of the CPU tier, once it has been seen to evict."""
+        return self.cpu.capacity_blocks
 
     def suggest_block_size(self, block_tokens: int) -> None:
         """Events have the last word, as metrics give only the smallest group's size."""
         if self._lead_group is None and block_tokens != self.geometry.block_tokens:
-            self._change_geometry(Geometry(block_tokens))
+            self._use_geometry(Geometry(block_tokens))
 
     @property
     def follows_events(self) -> bool:
@@ -113,10 +129,8 @@ class BackendCache:
 
     @property
     def is_plain(self) -> bool:
-        """The hit is simply the leading blocks held."""
-        return self.enabled and not (
-            self.side_groups or self.drops_last_block or self.cpu.hashes or self.storage.hashes
-        )
+        """The hit is the leading blocks held, unless a claim or a tier has the next."""
+        return self.enabled and not (self.side_groups or self.drops_last_block or self.has_chunks)
 
     @property
     def is_exact(self) -> bool:
@@ -126,18 +140,24 @@ class BackendCache:
     @property
     def is_complete(self) -> bool:
         """Whether every hit follows from the events that were seen."""
-        return self._evicted_since_loss >= self.capacity_blocks and self.is_exact
+        is_gpu_complete = self._evicted_since_loss >= self.capacity_blocks and self.is_exact
+        return is_gpu_complete and self.cpu.is_complete and self.storage.is_complete
 
     def note_missed_events(self) -> None:
         """What they stored or removed is in doubt until the engine has turned its cache over."""
         self.missed_events = True
         self._evicted_since_loss = 0
+        for tier in self.tiers:
+            tier.note_missed_events()
 
     def note_first_batch(self) -> None:
         self.missed_events, self._evicted_since_loss = False, math.inf
+        for tier in self.tiers:
+            tier.note_first_batch()
 
     def apply(self, events: Iterable[Event], now: float) -> None:
         self.table.version += 1
+        offloads = self._offloads
         evicted: list[EngineHash] = []  # engines send an event for each, but evict whole chains
         for event in events:
             if type(event) is BlockRemoved:
@@ -150,7 +170,10 @@ class BackendCache:
             if evicted:
                 self._evict(evicted)
             if type(event) is BlockStored:
-                self._store(event, now)
+                if event.medium in _GPU or event.block_size:
+                    self._store(event, now)
+                else:
+                    offloads.note_hashes(event)
             elif type(event) is AllBlocksCleared:
                 self.clear_gpu()
                 self.table.version += 1
@@ -161,18 +184,31 @@ class BackendCache:
             self._evict(evicted)
         if self._new_orphans:
             self._adopt_new_orphans(now)
+        # An engine's first request may pull, and only its GPU events say which group leads.
+        if offloads.waiting and (self._lead_group is not None or not offloads.may_wait()):
+            offloads.flush(self.table, self._lead_group or 0)
+        if self._shared.steps:
+            self._shared.take_step()
         self.enforce_bounds()
 
     def enforce_bounds(self) -> None:
-        table = self.table
-        table.trim()
+        if self._shrink():
+            self._shared.steps[self._shrink] = None
+
+    def _shrink(self) -> bool:
+        table, offloads, capacity = self.table, self._offloads, self.capacity_blocks
         # Events know better than our idea of the eviction order, so they get some slack.
-        limit = int(self.capacity_blocks * (1.25 if self.follows_events else self.history_share))
-        if table.blocks > limit:
-            table.shrink_to(limit)
-        most_places = 2 * (self.capacity_blocks if self.follows_events else limit)
-        if table.places > most_places:
-            table.drop_fragments(most_places)
+        if self.follows_events:
+            blocks, places = capacity * 5 // 4, 2 * capacity
+        else:
+            blocks = int(capacity * self.history_share)
+            places = 2 * blocks
+        is_due = table.trim()
+        if offloads.is_seen:
+            self.has_chunks = self.cpu.chunk_blocks > 1 or self.storage.chunk_blocks > 1
+            is_due |= offloads.shrink(table)
+            places += offloads.blocks + offloads.spare_places(table)
+        return table.shrink(blocks, places) or is_due
 
     def expire(self, now: float) -> None:
         self.orphans.expire(now)
@@ -182,7 +218,8 @@ class BackendCache:
     def _store(self, event: BlockStored, now: float) -> None:
         group = event.group_idx or 0
         if event.medium not in _GPU:
-            self._store_offloaded(event)
+            lead = self._lead_group or 0
+            self._offloads.store_described(self.table, lead, event, self.geometry, self.is_radix)
         elif not 0 < event.block_size <= MAX_BLOCK_TOKENS or not 0 <= group < MAX_GROUPS:
             self.skipped["malformed"] += 1
         elif group == self._lead_group or (self._lead_group is None and _can_lead(event)):
@@ -190,17 +227,19 @@ class BackendCache:
         elif event.kv_cache_spec_kind or event.group_idx is not None:
             if not (side := self.side_groups.get(group)):
                 kind, window = event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window
-                side = SideGroup(kind, window, HashCounts(self._clock), HashCounts(self._clock))
+                side = SideGroup(group, kind, window, HashValues(self._shared.clock))
                 self.side_groups[group] = side
             side.block_tokens = max(side.block_tokens, event.block_size)
-            side.on_gpu.add(event.block_hashes, 2 * self.capacity_blocks)
+            side.on_gpu.count_up(short_hashes(event.block_hashes), 2 * self.capacity_blocks)
         else:
             self.skipped["malformed"] += 1
 
     def _store_lead(self, event: BlockStored, group: int, now: float) -> None:
-        hashes, parent = event.block_hashes, event.parent_block_hash
+        hashes, parent = short_hashes(event.block_hashes), event.parent_block_hash
         if not hashes:
             return
+        if parent is not None:
+            parent = short_hash(parent)
         geometry = self.geometry
         if event.block_size != geometry.block_tokens or self._lead_group is None:
             if self._lead_group is not None and event.block_size < geometry.block_tokens:
@@ -209,11 +248,11 @@ class BackendCache:
             lookahead = event.lookahead_token_ids
             geometry = Geometry(event.block_size, len(lookahead[-1]) if lookahead else 0)
         key = event_key(event, geometry)
-        if not key or parent in hashes:
+        if not key or event.parent_block_hash in event.block_hashes:
             self.skipped["malformed"] += 1
             return
         if geometry != self.geometry:
-            self._change_geometry(geometry)
+            self._use_geometry(geometry)
         self._lead_group = group
         if self._place(parent, hashes, key):
             if self.orphans:
@@ -221,90 +260,65 @@ class BackendCache:
         elif parent is not None:
             self.skipped["unknown_parent"] += 1
             media = first_block_media(event)
-            orphan = Orphan(parent, hashes, key, event.lora_name, media, now)
+            orphan = Orphan(parent, hashes.tobytes(), key, event.lora_name, media, now)
             self.orphans.add(orphan)
             self._new_orphans.append(orphan)
 
-    def _place(self, parent: EngineHash | None, hashes: list[EngineHash], key: bytes) -> bool:
+    def _place(self, parent: int | None, hashes: Hashes, key: bytes) -> bool:
         path = self.table.append(parent, hashes, key) or self.table.store(parent, hashes, key)
+        if self._offloads.is_seen:
+            for tier in self.tiers:
+                tier.place(self.table, hashes)
         for run, _, end in path if self.claims else ():
-            for claim in list(run.claims):
-                if claim in self.claims and run is claim.runs[-1] and run.claims[claim] <= end:
+            for stake in tuple(run.stakes):
+                if stake.end <= end and (claim := self.claims.get(stake)):
                     claim.is_announced = True
                     self._awaited.pop(claim.prompt.layout, None)
                     self.note_announced(claim)
                     self.release(claim)
         return bool(path)
 
-    def _place_children(self, parents: list[EngineHash]) -> None:
+    def _place_children(self, parents: Iterable[int]) -> None:
         waiting = self.orphans.take_children(parents)
         removed: list[EngineHash] = []
         while waiting:
             orphan = waiting.pop()
             self._place(orphan.parent, orphan.hashes, orphan.key)
             waiting += self.orphans.take_children(orphan.hashes)
-            removed += orphan.removed
+            removed += array("Q", orphan.removed)
         self._evict(removed)
-
-    def _store_offloaded(self, event: BlockStored) -> None:
-        hashes = event.block_hashes
-        if side := self.side_groups.get(event.group_idx):
-            side.offloaded.add(hashes, MAX_TIER_BLOCKS)
-            return
-        if self._is_of_unseen_group(event.group_idx):
-            return
-        # Only some connectors describe the blocks that were never seen on the GPU.
-        is_unseen = hashes and not self.table.locate(hashes[-1])
-        if is_unseen and (key := event_key(event, self.geometry)):
-            self.table.store(event.parent_block_hash, hashes, key, ABSENT)
-        tier = self._tier(event.medium)
-        tier.loads_last_block |= not event.block_size
-        if self.is_radix:
-            tier.chunk_blocks = 1
-        for block_hash in hashes:
-            if place := self.table.locate(block_hash):
-                tier.chunk_blocks = math.gcd(tier.chunk_blocks, place[0].run.depth + place[1] + 1)
-        for forgotten in tier.hashes.add(hashes, MAX_TIER_BLOCKS):
-            self._note_loss(forgotten)
 
     def _evict(self, hashes: list[EngineHash]) -> None:
         """Empties the list."""
         self._evicted_since_loss += len(hashes)
         table = self.table
-        for chain in table.chains(hashes):
+        for chain in table.chains(short_hashes(hashes)):
             while chain:
                 if not table.remove_last(chain) and not self.orphans.note_removal(chain.pop()):
                     table.remove_adopted()
         hashes.clear()
 
     def _remove_elsewhere(self, event: BlockRemoved) -> None:
-        if side := self.side_groups.get(event.group_idx):
-            counts = side.on_gpu if event.medium in _GPU else side.offloaded
-        elif event.medium in _GPU or self._is_of_unseen_group(event.group_idx):
-            return
-        else:
-            counts = self._tier(event.medium).hashes
-            if counts is self.cpu.hashes and counts:
-                held = len(counts) * (self.cpu.chunk_blocks or 1)
-                self.tier_capacity_blocks = max(held, self.tier_capacity_blocks or 0)
-        for block_hash in event.block_hashes:
-            counts.discard(block_hash)
-            self._note_loss(block_hash)
+        if event.medium not in _GPU:
+            self._offloads.remove(self.table, self._lead_group or 0, event)
+        elif side := self.side_groups.get(event.group_idx):
+            for block_hash in map(short_hash, event.block_hashes):
+                side.on_gpu.put(block_hash, max(0, side.on_gpu.get(block_hash) - 1))
+                if place := self.table.locate(block_hash):
+                    self.table.note_removal(*place)
 
-    def _tier(self, medium: str | None) -> Tier:
-        return self.cpu if (medium or "").upper().startswith("CPU") else self.storage
-
-    def _is_of_unseen_group(self, group_idx: int | None) -> bool:
-        return self._lead_group is not None and group_idx not in (None, self._lead_group)
-
-    def _note_loss(self, block_hash: EngineHash | None) -> None:
-        if block_hash is not None and (place := self.table.locate(block_hash)):
-            self.table.note_removal(*place)
-            self.table.trim_later(place[0])
+    def stake(self, claim: Claim, blocks: int, held: int) -> None:
+        """Counts a prompt's leading blocks as held, of which the first `held` are."""
+        prompt, tree = claim.prompt, self.table.tree
+        is_whole = prompt.known_tokens + prompt.layout.sibling_tokens == prompt.total_tokens
+        path = tree.path_of(layout_key(prompt.layout, self.geometry), blocks, grow=True)
+        claim.stakes = tree.stake(path, self.table.owner, held, blocks if is_whole else 0)
+        self.claims[claim.stakes[-1]] = claim
 
     def release(self, claim: Claim) -> None:
-        self.claims.discard(claim)
-        self.table.release(claim)
+        if claim.stakes:
+            del self.claims[claim.stakes[-1]]
+            self.table.tree.release(claim.stakes)
 
     def add_in_flight(self, claim: Claim) -> list[Claim]:
         """Returns a list that gains the later ones which may overtake it, up to MAX_IN_FLIGHT."""
@@ -361,38 +375,43 @@ class BackendCache:
             self._place_children([link.parent])
 
     def path_of(self, layout: Layout, blocks: int) -> Path:
-        return self.table.tree.walk(layout_key(layout, self.geometry), blocks)
+        return self.table.tree.path_of(layout_key(layout, self.geometry), blocks)
 
     def is_announced(self, layout: Layout, blocks: int) -> bool:
         return self.table.is_announced(layout_key(layout, self.geometry), blocks)
 
     def holds(self, layout: Layout, blocks: int) -> bool:
         """Whether a hit could end after exactly these leading blocks."""
-        found = self.table.tree.match(layout_key(layout, self.geometry), blocks)
-        if found.held.get(self.table, 0) < blocks:
+        path = self.path_of(layout, blocks)
+        if match(path, blocks).held.get(self.table.owner, 0) < blocks:
             return False
-        groups = self.active_groups
-        hashes = self.table.hashes_along(found.path) if groups else []
-        return not groups or agreed_hit(groups, hashes, self.geometry[0], False) == blocks
+        if not (groups := self.active_groups):
+            return True
+        return agreed_hit(groups, self.table.hashes_along(path, blocks), self.geometry[0]) == blocks
 
-    def vouch(self, layout: Layout, blocks: int, last_hash: EngineHash | None = None) -> None:
+    def vouch(self, layout: Layout, blocks: int, last_hash: int | None = None) -> None:
         """Credits leading blocks that the engine is known to have, though no event said so."""
-        key, groups = layout_key(layout, self.geometry), self.active_groups
-        before = self.table.blocks
-        holding, position = place = self.table.infer(key, blocks)
-        self.remembered_blocks += self.table.blocks - before
-        former = holding.hashes[position]
-        if last_hash is None and groups and former is None:
-            last_hash = _DummyHash(xxhash.xxh3_128_digest(key[: blocks * self.table.tree.width]))
+        key, groups, table = layout_key(layout, self.geometry), self.active_groups, self.table
+        before = table.blocks
+        holding, position = table.infer(key, blocks)
+        self.remembered_blocks += table.blocks - before
+        if groups:
+            # These go by hash alone, so an inferred block needs one until its own is known.
+            stand_in = xxhash.xxh3_64_intdigest(memoryview(key)[: blocks * table.tree.width])
+            if last_hash is not None:
+                for group in groups:
+                    group.on_gpu.put(stand_in, 0)
+            elif not any(hashes_of(holding, position, position + 1)):
+                last_hash = stand_in
         if last_hash is not None:
-            self.table.name(place, last_hash)
-        hashes = self.table.hashes_along(self.path_of(layout, blocks)) if groups else []
+            table.name(holding, position, array("Q", [last_hash]))
+            for tier in self.tiers:
+                tier.place(table, [last_hash])
         for group in groups:
-            if last_hash is not None and isinstance(former, _DummyHash):
-                group.on_gpu.pop(former, None)
+            hashes = table.hashes_along(self.path_of(layout, blocks), blocks)
             needed = group.needed(hashes, self.geometry.block_tokens)
-            missing = [one for one in needed if one is not None and one not in group.on_gpu]
-            group.on_gpu.add(missing, 2 * self.capacity_blocks)
+            missing = [one for one in needed if one and not group.on_gpu.get(one)]
+            group.on_gpu.count_up(missing, 2 * self.capacity_blocks)
 
     def remember(self, layout: Layout) -> None:
         """For a history: the engine has computed this."""
@@ -400,19 +419,12 @@ class BackendCache:
             self.vouch(layout, blocks)
             self.enforce_bounds()
 
-    def revoke(self, path: Path, first: int, gpu_stop: int, stop: int, since: int) -> None:
-        """Takes back the credit for blocks that no tier of the engine had at `since`."""
+    def revoke(self, path: Path, first: int, gpu_stop: int, since: int) -> None:
+        """Takes back the credit from a block on, which no tier of the engine had at `since`."""
         self.table.version += 1  # so that other replies to the same mistake leave it at this
-        if self.offloaded:
-            for block_hash in self.table.hashes_along(path)[first:stop]:
-                self.cpu.hashes.pop(block_hash, None)
-                self.storage.hashes.pop(block_hash, None)
-                self._note_loss(block_hash)
+        for tier in self.tiers:
+            tier.revoke(self.table, path, first, since)
         self.table.revoke(path, first, gpu_stop, since)
-
-
-class _DummyHash(bytes):
-    """Names an inferred block until its hash is known, since side groups go by hash alone."""
 
 
 def _can_lead(event: BlockStored) -> bool:

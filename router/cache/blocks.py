@@ -1,166 +1,155 @@
 """One backend's full-attention blocks: where each engine hash sits in the tree, and its state."""
 
-import sys
-from collections import OrderedDict, deque
-from collections.abc import Collection, Iterable, Iterator
-from itertools import repeat
-from typing import Any
+from collections.abc import Iterator
+from itertools import count, islice, takewhile
 
-from router.cache.events import EngineHash, Hashes
+from router.cache.hashes import (
+    HASH_BYTES,
+    UNKNOWN,
+    Directory,
+    Hashes,
+    pack_hash,
+    pop_all,
+    position_of,
+    unpack,
+)
 from router.cache.tree import (
     ABSENT,
     ANNOUNCED,
     INFERRED,
-    ChangeLog,
-    Claim,
-    Clock,
+    NO_MARKS,
     Holding,
+    Marks,
     Path,
     PrefixTree,
     Run,
-    TreeMatch,
+    path_from,
 )
 
 _ANNOUNCED = bytes([ANNOUNCED])
 _INFER = bytes.maketrans(bytes([ABSENT]), bytes([INFERRED]))
 # A removed block keeps its hash for a while, since another tier may announce it by hash alone.
 _MIN_REMEMBERED_BLOCKS = 256
-# Under churn a dict grows to as much as 120 bytes an entry, and a copy of it takes half.
-_MAX_ENTRY_BYTES = 80
-_LARGE_TABLE_ENTRIES = 1 << 16
+# Freeing goes in steps, with requests in between. This many holdings take about a millisecond.
+STEP_HOLDINGS = 64
 
 Place = tuple[Holding, int]
+_owners = count(1)
+
+
+def hashes_of(holding: Holding, begin: int, end: int) -> Hashes:
+    return unpack(holding.hashes[begin * HASH_BYTES : end * HASH_BYTES])
 
 
 class BlockTable:
-    _UNNAMED: int | None = None  # in place of the hash of an inferred block
-
-    def __init__(
-        self, tree: PrefixTree, offloaded: Collection[EngineHash | None], clock: Clock
-    ) -> None:
+    def __init__(self, tree: PrefixTree) -> None:
         self.tree = tree
-        self.blocks = 0
-        self.places = 0  # blocks, and the removed ones that are still on record
+        self.owner = next(_owners)
+        self.blocks = 0  # on the GPU
+        self.places = 0  # blocks in any tier, and the removed ones that are still on record
+        self.offloaded_places = 0
         self.version = 0  # orders changes against dispatches
-        self._offloaded = offloaded  # hashes that other tiers hold, whose places must be kept
-        # To numbers of holdings, since the garbage collector skips a dict of plain values.
-        self._by_hash: dict[EngineHash | None, int] = {}
-        self._last_number = 0
+        self._directory = Directory()
         # Engines do not deduplicate: copies beyond the first, and when the last was stored.
-        self._spares: dict[EngineHash | None, tuple[int, int]] = {}
-        self._by_use: OrderedDict[int, Holding] = OrderedDict()  # by number, oldest first
-        self._untrimmed: OrderedDict[Holding, int] = OrderedDict()
-        self._untrimmed_blocks = 0
+        self._spares: dict[int, tuple[int, int]] = {}
+        # A holding is in one of these two, oldest first. The second is for those that only other
+        # tiers keep, and has their places.
+        self._by_use: dict[Holding, None] = {}
+        self.offloaded: dict[Holding, int] = {}
+        self._untrimmed: dict[Holding, int] = {}
+        self.untrimmed_blocks = 0
         self._last_removed: Place | None = None
-        self._former_counts = ChangeLog[int](clock)  # by run
-        self._former_claims = ChangeLog[tuple[tuple[int, int], ...]](clock)
 
-    def match_at(self, path: Path, moment: int) -> TreeMatch:
-        """This table's part of a match, as it was. Raises ForgottenError."""
-        found, held = TreeMatch(path, {}, {}, {}), 0
-        for run, _, end in path:
-            if held == run.depth:
-                present = run.holdings[self].count if self in run.holdings else 0
-                held += min(end, self._former_counts.value_at(moment, run, present))
-            for stop, prompt_end in self._former_claims.value_at(moment, run, self._claims_on(run)):
-                found.add_claim(self, run.depth + min(end, stop), prompt_end)
-        found.held[self] = held
-        return found
-
-    def _claims_on(self, run: Run) -> tuple[tuple[int, int], ...]:
-        return tuple(
-            {(end, one.prompt_end) for one, end in run.claims.items() if one.owner is self}
-        )
-
-    def _note_change(self, holding: Holding) -> None:
-        if holding.noted_at != (moment := self._former_counts.clock.moment):
-            holding.noted_at = moment
-            self._former_counts.note(holding.run, holding.count)
-
-    def claim(self, claim: Claim, key: bytes, blocks: int, held: int) -> None:
-        """Marks only the runs beyond `held`, so that hot prefixes collect no claims."""
-        prompt = claim.prompt
-        is_whole = prompt.known_tokens + prompt.layout.sibling_tokens == prompt.total_tokens
-        claim.prompt_end = blocks if is_whole else 0
-        for run, _, end in self.tree.walk(key, blocks, grow=True):
-            if run.depth + end > held:
-                self._former_claims.note(run, self._claims_on(run))
-                run.claims[claim] = end
-                claim.runs.append(run)
-
-    def release(self, claim: Claim) -> None:
-        while claim.runs:
-            run = claim.runs.pop()
-            self._former_claims.note(run, self._claims_on(run))
-            del run.claims[claim]
-            self.tree.prune(run)
-
-    def locate(self, block_hash: EngineHash) -> Place | None:
-        holding = self._by_use.get(self._by_hash.get(block_hash, 0))
+    def locate(self, block_hash: int) -> Place | None:
+        holding = self._directory.get(block_hash)
         if holding is None:
             return None
-        hashes = holding.hashes
-        if hashes and hashes[-1] == block_hash:
-            return holding, len(hashes) - 1
-        try:
-            return holding, hashes.index(block_hash)
-        except ValueError:
-            return None  # a faulty engine gave one hash to two blocks
+        position = position_of(block_hash, holding.hashes)
+        # A faulty engine may give one hash to two blocks.
+        return (holding, position) if position >= 0 else None
 
-    def _locate_parent(self, parent: EngineHash) -> Place | None:
+    def _locate_parent(self, parent: int) -> Place | None:
         return self.locate(parent)
 
-    def hashes_along(self, path: Path) -> list[EngineHash | None]:
-        hashes: list[EngineHash | None] = []
+    def spans(self, hashes: set[int]) -> Iterator[tuple[Holding, int, int]]:
+        """Where they are, with neighbours joined. Only the unknown ones stay in the set."""
+        has = hashes.__contains__
+        for block_hash in list(hashes):
+            if has(block_hash) and (place := self.locate(block_hash)):
+                holding, at = place
+                own = unpack(holding.hashes)
+                begin = at - len(list(takewhile(has, reversed(own[:at]))))
+                end = at + len(list(takewhile(has, own[at:])))
+                hashes.difference_update(own[begin:end])
+                yield holding, begin, end
+
+    def hashes_along(self, path: Path, blocks: int) -> Hashes:
+        """Of the first `blocks`, or as many as the path has."""
+        packed = bytearray()
         for run, _, end in path:
-            if holding := run.holdings.get(self):
-                hashes += holding.hashes[:end]
-            hashes += repeat(None, run.depth + end - len(hashes))
-        return hashes
+            if run.depth >= blocks:
+                break
+            end = min(end, blocks - run.depth)
+            if holding := run.holdings.get(self.owner):
+                packed += holding.hashes[: end * HASH_BYTES]
+            packed += bytes((run.depth + end) * HASH_BYTES - len(packed))
+        return unpack(packed)
+
+    def marks_along(self, path: Path, first: int, tier: int, past_gaps: bool) -> bytes:
+        """One tier's marks from a block on. The zeros at the end may be left out."""
+        rest, parts = path_from(path, first), []
+        for run, _, end in rest:
+            holding = run.holdings.get(self.owner)
+            marks = holding.marks[tier][:end] if holding else b""
+            if len(marks) < end and not past_gaps:
+                parts.append(marks)
+                break
+            parts.append(marks.ljust(end, b"\0"))
+        return b"".join(parts)[first - rest[0][0].depth :] if rest else b""
 
     def holdings_along(self, path: Path) -> list[Holding]:
-        return [holding for run, _, _ in path if (holding := run.holdings.get(self))]
+        owner = self.owner
+        return [run.holdings[owner] for run, _, _ in path if owner in run.holdings]
+
+    def all_holdings(self) -> list[Holding]:
+        return [*self._by_use, *self.offloaded]
 
     def is_announced(self, key: bytes, blocks: int) -> bool:
         """Whether a prompt's leading `blocks` are all held, and an event stored the last."""
         states = bytearray()
-        for run, _, end in self.tree.walk(key, blocks):
-            if holding := run.holdings.get(self):
+        for run, _, end in self.tree.path_of(key, blocks):
+            if holding := run.holdings.get(self.owner):
                 states += holding.states[:end]
         return len(states) == blocks and ANNOUNCED in states[-1:] and ABSENT not in states
 
     def touch(self, path: Path) -> list[Holding]:
         """Notes a use, the head last, as engines do."""
-        holdings = self.holdings_along(path)
+        holdings, by_use = self.holdings_along(path), self._by_use
         for holding in reversed(holdings):
-            self._by_use.move_to_end(holding.number)
+            if holding in by_use:
+                by_use[holding] = by_use.pop(holding)
         return holdings
 
-    def append(self, parent: EngineHash | None, hashes: list[EngineHash], key: bytes) -> Path:
+    def append(self, parent: int | None, hashes: Hashes, key: bytes) -> Path:
         """The shortcut for most stores, which add to the end of a run. Empty for any other."""
-        holding = self._by_use.get(self._by_hash.get(parent, 0))
-        if holding is None or holding.hashes[-1:] != (parent,):
+        holding = None if parent is None else self._directory.get(parent)
+        if holding is None or not holding.hashes.endswith(pack_hash(parent)):
             return []
-        run, begin = holding.run, len(holding.hashes)
+        run, begin, added = holding.run, len(holding.states), len(hashes)
         if not self.tree.extend(run, begin, key):
             return []
-        count, number, by_hash = len(hashes), holding.number, self._by_hash
-        self._note_change(holding)
-        holding.hashes += tuple(hashes)
-        holding.states += _ANNOUNCED * count
-        for block_hash in hashes:
-            by_hash[block_hash] = number
-        self._by_use.move_to_end(number)
-        self.blocks += count
-        self.places += count
-        return [(run, begin, begin + count)]
+        self._use(holding)
+        holding.hashes += hashes
+        holding.states += _ANNOUNCED * added
+        self._directory.add(holding, hashes)
+        self.blocks += added
+        self.places += added
+        return [(run, begin, begin + added)]
 
-    def store(
-        self, parent: EngineHash | None, hashes: Hashes, key: bytes, state: int = ANNOUNCED
-    ) -> Path:
+    def store(self, parent: int | None, hashes: Hashes, key: bytes, state: int = ANNOUNCED) -> Path:
         """Empty if the parent is unknown. ABSENT records the hashes' places without credit."""
         if parent is None:
-            path = self.tree.walk(key, len(hashes), grow=True)
+            path = self.tree.walk(key, len(hashes), self.tree.root, 0, grow=True)
         elif place := self._locate_parent(parent):
             path = self.tree.walk(key, len(hashes), place[0].run, place[1] + 1, grow=True)
         else:
@@ -168,12 +157,13 @@ class BlockTable:
         done = 0
         for run, begin, end in path:
             holding = self._holding(run)
-            known = min(end, len(holding.hashes)) - begin
+            known = min(end, len(holding.states)) - begin
             if known:
                 self._store_again(holding, begin, hashes[done : done + known], state)
             new = hashes[done + known : done + end - begin]
-            self._extend(holding, new)
+            holding.hashes += new
             holding.states += bytes((state,)) * len(new)
+            self._index(holding, new)
             self.places += len(new)
             if state:
                 self.blocks += len(new)
@@ -182,28 +172,27 @@ class BlockTable:
             done += end - begin
         return path
 
-    def _extend(self, holding: Holding, hashes: Hashes) -> None:
-        holding.hashes += tuple(hashes)
-        if hashes and hashes[-1] is not None:
-            self._by_hash.update(zip(hashes, repeat(holding.number)))
+    def _index(self, holding: Holding, hashes: Hashes) -> None:
+        self._directory.add(holding, hashes)
 
     def _store_again(self, holding: Holding, begin: int, hashes: Hashes, state: int) -> None:
         states = holding.states
         span = slice(begin, begin + len(hashes))
-        if state and holding.hashes[span] == tuple(hashes) and not any(states[span]):
+        former = hashes_of(holding, begin, span.stop)
+        if state and former == hashes and states.count(ABSENT, begin, span.stop) == len(hashes):
             states[span] = bytes((state,)) * len(hashes)
             self.blocks += len(hashes)
             return
         if state and INFERRED in states[span]:
             self.note_removal(holding, begin)  # the engine had to compute what we inferred
-        if holding.hashes[span].count(None) == len(hashes):  # quicker than naming each
-            holding.hashes = (*holding.hashes[:begin], *hashes, *holding.hashes[span.stop :])
-            self._by_hash.update(zip(hashes, repeat(holding.number)))
-        for position, block_hash in enumerate(hashes, begin):
-            if holding.hashes[position] != block_hash:
+        if is_unnamed := not any(former):  # quicker than naming each
+            self.name(holding, begin, hashes)
+        for offset, block_hash in enumerate(hashes):
+            position = begin + offset
+            if former[offset] != block_hash:
                 # A tier's event may leave out a salt or an image, so it overrules no other.
-                if state or holding.hashes[position] is None:
-                    self.name((holding, position), block_hash)
+                if not is_unnamed and (state or former[offset] == UNKNOWN):
+                    self.name(holding, position, hashes[offset : offset + 1])
             elif state and states[position] == ANNOUNCED:
                 copies, _ = self._spares.get(block_hash, (0, 0))
                 self._spares[block_hash] = copies + 1, self.version
@@ -211,52 +200,40 @@ class BlockTable:
                 self.blocks += not states[position]
                 states[position] = state
 
-    def name(self, place: Place, block_hash: EngineHash | None) -> None:
-        holding, position = place
-        hashes = holding.hashes
-        self._unname(hashes[position : position + 1])
-        holding.hashes = (*hashes[:position], block_hash, *hashes[position + 1 :])
-        self._by_hash[block_hash] = holding.number
+    def name(self, holding: Holding, begin: int, hashes: Hashes) -> None:
+        end = begin + len(hashes)
+        self._unname(holding, begin, end)
+        holding.hashes[begin * HASH_BYTES : end * HASH_BYTES] = hashes.tobytes()
+        self._index(holding, hashes)
 
-    def chains(self, evicted: list[EngineHash]) -> Iterator[list[EngineHash]]:
+    def chains(self, evicted: Hashes) -> Iterator[Hashes]:
         """An engine's removals as lists for `remove_last`. It evicts a chain from the tail."""
         yield evicted[::-1]
 
-    def remove_last(self, hashes: list[EngineHash]) -> bool:
+    def remove_last(self, hashes: Hashes) -> bool:
         """Takes the last hash off the list and removes one copy. False if the hash is unknown.
 
         Where the hashes before it are the blocks before it, they go in the same step.
         """
         last = hashes[-1]
-        holding = self._by_use.get(self._by_hash.get(last, 0))
-        if holding is None:
+        if not (place := self.locate(last)):
             return False
-        stop = len(holding.states.rstrip(b"\0"))  # engines evict from the tail
-        if not stop or holding.hashes[stop - 1] != last:
-            place = self.locate(last)
-            if place is None:
-                return False
-            stop = place[1] + 1
-        count = min(stop, len(hashes))
-        while count > 1 and not self._are_single(holding, stop, hashes, count):
-            count //= 2
-        del hashes[-count:]
+        holding, stop = place[0], place[1] + 1
+        chained = min(stop, len(hashes))
+        while chained > 1 and not self._are_single(holding, stop, hashes[-chained:]):
+            chained //= 2
+        del hashes[-chained:]
         if last in self._spares:
             copies, stored_at = self._spares.pop(last)
             if copies > 1:
                 self._spares[last] = copies - 1, stored_at
         else:
-            self._vacate(holding, stop - count, count)
+            self._vacate(holding, stop - chained, chained)
         return True
 
-    def _are_single(
-        self, holding: Holding, stop: int, hashes: list[EngineHash], count: int
-    ) -> bool:
-        """Whether the last `count` hashes are the blocks before `stop`, and have no spares."""
-        if holding.hashes[stop - count] != hashes[-count]:
-            return False
-        chain = tuple(hashes[-count:])
-        if holding.hashes[stop - count : stop] != chain:
+    def _are_single(self, holding: Holding, stop: int, chain: Hashes) -> bool:
+        """Whether these are the blocks before `stop`, and have no spares."""
+        if not holding.hashes.endswith(chain, 0, stop * HASH_BYTES):
             return False
         return not self._spares or self._spares.keys().isdisjoint(chain)
 
@@ -269,138 +246,179 @@ class BlockTable:
         if self._last_removed is None:
             return False
         (holding, position), self._last_removed = self._last_removed, None
-        run = holding.run
-        if not position and run.parent and self in run.parent.holdings:
-            holding, position = run.parent.holdings[self], run.depth - run.parent.depth
+        run, owner = holding.run, self.owner
+        if not position and run.parent and owner in run.parent.holdings:
+            holding, position = run.parent.holdings[owner], run.depth - run.parent.depth
         states = holding.states
         if not 0 < position <= len(states) or any(states[position : position + 1]):
             return False
-        if states[position - 1] != INFERRED or holding.hashes[position - 1] != self._UNNAMED:
+        if states[position - 1] != INFERRED or any(hashes_of(holding, position - 1, position)):
             return False
-        for branch in holding.run.branches.get(position, {}).values():
-            if self in branch.holdings and branch.holdings[self].states[0]:
+        fork = holding.run.branches.get(position)
+        for branch in fork.runs.values() if fork else ():
+            if owner in branch.holdings and branch.holdings[owner].states[0]:
                 return False
         self._vacate(holding, position - 1)
         return True
 
     def note_removal(self, holding: Holding, first: int) -> None:
         """Before the states change."""
-        self._note_change(holding)
+        self.tree.note_change(self.owner, holding)
         if holding.run.intact:
-            holding.run.intact.discard(self)
+            holding.run.intact.pop(self.owner, None)
         if holding.removed_at != self.version or first < holding.removed_from:
             holding.removed_at, holding.removed_from = self.version, first
 
-    def _vacate(self, holding: Holding, first: int, count: int = 1) -> None:
-        if held := count - holding.states.count(ABSENT, first, first + count):
+    def set_marks(self, holding: Holding, marks: Marks) -> None:
+        self.tree.note_change(self.owner, holding)
+        holding.marks = NO_MARKS if marks == NO_MARKS else marks
+
+    def note_unmarked(self, holding: Holding, first: int, blocks: int) -> None:
+        holding.unmarked_at = self.version
+        self.trim_later(holding, blocks)
+
+    def _vacate(self, holding: Holding, first: int, blocks: int = 1) -> None:
+        if held := blocks - holding.states.count(ABSENT, first, first + blocks):
             self.note_removal(holding, first)
-            holding.states[first : first + count] = bytes(count)
+            holding.states[first : first + blocks] = bytes(blocks)
             self.blocks -= held
             self._last_removed = holding, first
             self.trim_later(holding, held)
 
+    def vacate_all(self) -> None:
+        """Keeps the places, for the sake of other tiers."""
+        for holding in self._by_use:
+            self._vacate(holding, 0, len(holding.states))
+        self._spares, self._last_removed = {}, None
+
     def infer(self, key: bytes, blocks: int) -> Place:
         """Credits a prompt's leading blocks without events. Returns the place of the last."""
-        path = self.tree.walk(key, blocks, grow=True)
+        path = self.tree.path_of(key, blocks, grow=True)
         for run, _, end in reversed(path):
             holding = self._holding(run)
-            missing = max(0, end - len(holding.states))
-            self._extend(holding, (self._UNNAMED,) * missing)
-            holding.states += bytes(missing)
-            self.places += missing
-            self.blocks += holding.states.count(ABSENT, 0, end)
-            holding.states[:end] = holding.states[:end].translate(_INFER)
+            states = holding.states
+            if (missing := end - len(states)) > 0:
+                holding.hashes += bytes(missing * HASH_BYTES)
+                states += bytes(missing)
+                self.places += missing
+            if absent := states.count(ABSENT, 0, end):
+                self.blocks += absent
+                states[:end] = states[:end].translate(_INFER)
         run, _, end = path[-1]
-        return run.holdings[self], end - 1
+        return run.holdings[self.owner], end - 1
 
     def revoke(self, path: Path, first: int, stop: int, since: int) -> None:
         """The engine lacked these blocks at `since`; only a copy stored after that is real."""
-        for run, _, end in path:
-            if holding := run.holdings.get(self):
-                last = min(end, len(holding.states), stop - run.depth)
-                for position in range(max(0, first - run.depth), last):
-                    self.note_removal(holding, position)
-                    _, stored_at = self._spares.pop(holding.hashes[position], (0, 0))
-                    if stored_at <= since:
-                        self._vacate(holding, position)
+        for run, _, end in path_from(path, first):
+            holding = run.holdings.get(self.owner)
+            begin, end = max(0, first - run.depth), min(end, stop - run.depth)
+            if not holding or begin >= end or not (hashes := hashes_of(holding, begin, end)):
+                continue
+            self.note_removal(holding, begin)
+            if self._spares.keys().isdisjoint(hashes):
+                self._vacate(holding, begin, len(hashes))
+                continue
+            for position, block_hash in enumerate(hashes, begin):
+                if self._spares.pop(block_hash, (0, 0))[1] <= since:
+                    self._vacate(holding, position)
         self._last_removed = None
 
-    def shrink_to(self, blocks: int) -> None:
-        """Forgets the least recently used blocks. Lost removals would else pile up."""
-        while self.blocks > blocks:
-            holding = next(iter(self._by_use.values()))
-            held = len(holding.states.rstrip(b"\0"))
-            self._forget(holding, max(0, held - (self.blocks - blocks)))
-            if holding.states and not any(holding.states):
-                self._by_use.move_to_end(holding.number)  # only other tiers keep it
+    def shrink(self, blocks: int, places: int) -> bool:
+        """One step of forgetting the least recently used. Returns whether more are due.
 
-    def drop_fragments(self, places: int) -> None:
-        """One block whose removal was lost keeps all the removed ones before it on record."""
-        while self.places - self._untrimmed_blocks > places and not self._offloaded:
-            self._forget(next(iter(self._by_use.values())), 0)
+        Lost removals would else pile up, and each keeps the removed blocks before it on record.
+        """
+        for _ in range(STEP_HOLDINGS):
+            if self.blocks > blocks:
+                holding = next(iter(self._by_use))
+                held = len(holding.states.rstrip(b"\0"))
+                self.forget(holding, max(0, held - (self.blocks - blocks)))
+            elif self.places - self.offloaded_places - self.untrimmed_blocks > places:
+                self.forget(next(iter(self._by_use)), 0)
+            else:
+                return False
+        return True
 
-    def clear(self) -> None:
-        if not self._offloaded:
-            self._by_hash = {}  # quicker than one by one
-        for holding in list(self._by_use.values()):
-            self._forget(holding, 0)
-
-    def _forget(self, holding: Holding, first: int) -> None:
-        count = len(holding.states) - first
-        self.blocks -= count - holding.states.count(ABSENT, first)
+    def forget(self, holding: Holding, first: int) -> None:
+        """Its blocks on the GPU from `first` on, and at once the places that no tier needs."""
+        blocks = len(holding.states) - first
+        self.blocks -= blocks - holding.states.count(ABSENT, first)
         self.note_removal(holding, first)
-        holding.states[first:] = bytes(count)
+        holding.states[first:] = bytes(blocks)
         if self._spares:
-            _pop_all(self._spares, holding.hashes[first:])
-        self._trim(holding)
+            pop_all(self._spares, hashes_of(holding, first, first + blocks))
+        self.trim_now(holding)
+
+    def dismantle(self) -> bool:
+        """One step of taking a table that is no longer used out of the tree. As `shrink`."""
+        shards, self._untrimmed, self._last_removed = self._directory.shards, {}, None
+        if shards and len(shards.pop()) > STEP_HOLDINGS * 256:
+            return True
+        for holdings in (self._by_use, self.offloaded):
+            for _ in range(min(STEP_HOLDINGS, len(holdings))):
+                run = holdings.popitem()[0].run
+                del run.holdings[self.owner]
+                if run.intact:
+                    run.intact.pop(self.owner, None)
+                self.tree.prune(run)
+        if not (has_more := bool(shards or self._by_use or self.offloaded)):
+            self.blocks = self.places = 0
+        return has_more
 
     def trim_later(self, holding: Holding, blocks: int = 1) -> None:
         self._untrimmed[holding] = self._untrimmed.get(holding, 0) + blocks
-        self._untrimmed_blocks += blocks
+        self.untrimmed_blocks += blocks
 
-    def trim(self) -> None:
-        """Frees the blocks that were removed longest ago."""
-        while self._untrimmed_blocks > max(_MIN_REMEMBERED_BLOCKS, self.blocks // 16):
-            self._trim(next(iter(self._untrimmed)))
+    def trim(self) -> bool:
+        """One step of freeing the blocks that were removed longest ago. As `shrink`."""
+        remembered = self._remembered_blocks()
+        if self.untrimmed_blocks <= remembered:
+            return False
+        for holding in list(islice(self._untrimmed, STEP_HOLDINGS)):
+            self.trim_now(holding)
+            if self.untrimmed_blocks <= remembered:
+                return False
+        return True
 
-    def _trim(self, holding: Holding) -> None:
-        self._untrimmed_blocks -= self._untrimmed.pop(holding, 0)
-        keep = len(holding.states.rstrip(b"\0"))
-        if self._offloaded:
-            kept = bytes(block_hash in self._offloaded for block_hash in holding.hashes[keep:])
-            keep += len(kept.rstrip(b"\0"))
-        self._unname(holding.hashes[keep:])
-        self.places -= len(holding.states) - keep
-        holding.hashes = holding.hashes[:keep]
-        del holding.states[keep:]
+    def _remembered_blocks(self) -> int:
+        return max(_MIN_REMEMBERED_BLOCKS, self.blocks // 16)
+
+    def trim_now(self, holding: Holding) -> None:
+        self.untrimmed_blocks -= self._untrimmed.pop(holding, 0)
+        on_gpu, places = len(holding.states.rstrip(b"\0")), len(holding.states)
+        keep = max(on_gpu, len(holding.marks[0]), len(holding.marks[1]))
+        if not on_gpu:
+            self._by_use.pop(holding, None)
+            self.offloaded_places += keep - self.offloaded.get(holding, 0)
+            self.offloaded[holding] = keep
+        if keep == places:
+            return
+        self._unname(holding, keep, places)
+        self.places -= places - keep
+        del holding.states[keep:], holding.hashes[keep * HASH_BYTES :]
         if not keep:
-            del self._by_use[holding.number], holding.run.holdings[self]
+            del self.offloaded[holding], holding.run.holdings[self.owner]
             if self._last_removed and self._last_removed[0] is holding:
                 self._last_removed = None
         self.tree.prune(holding.run)
-        # A tight table is soon rebuilt again, and rebuilding a large one holds up the event loop.
-        entries = len(self._by_hash)
-        slack = 1 if entries < _LARGE_TABLE_ENTRIES else 3
-        if sys.getsizeof(self._by_hash) > slack * _MAX_ENTRY_BYTES * entries:
-            self._by_hash = dict(self._by_hash)
 
-    def _unname(self, hashes: Hashes) -> None:
-        _pop_all(self._by_hash, hashes)
+    def _unname(self, holding: Holding, begin: int, end: int) -> None:
+        hashes = hashes_of(holding, begin, end)
+        self._directory.remove(holding, hashes)
         if self._spares:
-            _pop_all(self._spares, hashes)
+            pop_all(self._spares, hashes)
 
     def _holding(self, run: Run) -> Holding:
         """For a change."""
-        holding = run.holdings.get(self)
+        holding = run.holdings.get(self.owner)
         if holding is None:
-            self._last_number += 1
-            holding = Holding(run, self._last_number)
-            run.holdings[self] = self._by_use[holding.number] = holding
-        else:
-            self._by_use.move_to_end(holding.number)
-        self._note_change(holding)
+            shard = self._directory.shard_with_room()
+            holding = run.holdings[self.owner] = Holding(run, bytearray(), bytearray(), shard=shard)
+        self._use(holding)
         return holding
 
-
-def _pop_all(mapping: dict[EngineHash | None, Any], keys: Iterable[EngineHash | None]) -> None:
-    deque(map(mapping.pop, keys, repeat(None)), maxlen=0)  # a loop that runs in C
+    def _use(self, holding: Holding) -> None:
+        if self._by_use.pop(holding, True):
+            self.offloaded_places -= self.offloaded.pop(holding, 0)
+        self._by_use[holding] = None
+        self.tree.note_change(self.owner, holding)

@@ -1,13 +1,11 @@
 """What an engine announces of its caches."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 # An engine's name for a block. It is only ever compared, never computed.
 EngineHash = int | bytes
-Hashes = Sequence[EngineHash | None]  # None for a block whose hash is unknown
 
 
 class BlockStored(msgspec.Struct, tag=True, gc=False):

@@ -3,105 +3,73 @@
 from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
-from weakref import WeakValueDictionary
-
-import msgspec
 
 from router.cache.backend import EVENT_TRAIL_S, MAX_IN_FLIGHT, BackendCache
-from router.cache.groups import agreed_hit, tier_hit
+from router.cache.changes import ForgottenError
+from router.cache.claims import Claim
+from router.cache.hits import MISS, Hit, full_hit, readable_blocks, with_pull
+from router.cache.keys import layout_key
 from router.cache.orphans import KEEP_ORPHANS_S
-from router.cache.tree import (
-    Claim,
-    Clock,
-    ForgottenError,
-    Geometry,
-    Holding,
-    Path,
-    PrefixTree,
-    TreeMatch,
-    layout_key,
-)
+from router.cache.pull import Pull
+from router.cache.shared import MAX_TIER_BLOCKS, Shared
+from router.cache.tree import Holding, Path, PrefixTree, TreeMatch, match
 from router.protocol.prompt import Layout, Prompt
 from router.protocol.replies import Usage
 
-
-class Hit(msgspec.Struct, frozen=True, gc=False):
-    """`tokens` is the prediction. The others are the parts of it that are not on the GPU yet."""
-
-    tokens: int
-    path: Path  # good until the index next changes
-    pending_tokens: int = 0  # dispatched, but not announced
-    cpu_tokens: int = 0
-    storage_tokens: int = 0
-    pulled_tokens: int = 0  # from another engine's CPU tier
-
-    @property
-    def gpu_tokens(self) -> int:
-        elsewhere = self.cpu_tokens + self.storage_tokens + self.pulled_tokens
-        return self.tokens - self.pending_tokens - elsewhere
-
-
-MISS = Hit(0, [])
+__all__ = ["CAUSES", "MISS", "CacheIndex", "Forecast", "Hit", "Prediction"]
 
 
 class CacheIndex:
-    def __init__(self) -> None:
-        self.clock = Clock()
-        self._trees: WeakValueDictionary[Geometry, PrefixTree] = WeakValueDictionary()
+    def __init__(self, max_tier_blocks: int = MAX_TIER_BLOCKS) -> None:
+        self._shared = Shared(max_tier_blocks)
+        self.clock = self._shared.clock
         self._trailing: deque[tuple[float, BackendCache, Claim]] = deque()
 
     def add_backend(self) -> BackendCache:
         """To remove one, `reset` it and let go of it."""
-        return BackendCache(self._tree_for, self.clock)
-
-    def _tree_for(self, geometry: Geometry) -> PrefixTree:
-        return self._trees.setdefault(geometry, PrefixTree(geometry))
+        return BackendCache(self._shared)
 
     def match(self, prompt: Prompt, caches: Iterable[BackendCache], now: float) -> list[Hit]:
         if self._trailing:
             self.expire(now)
+        return self._hits(prompt, caches, 0)
+
+    def match_at(
+        self, moment: int, prompt: Prompt, caches: Iterable[BackendCache]
+    ) -> list[Hit] | None:
+        """As `match` would have been at a moment of `clock`. None if that is too far back."""
+        try:
+            return self._hits(prompt, caches, moment)
+        except ForgottenError:
+            return None
+
+    def _hits(self, prompt: Prompt, caches: Iterable[BackendCache], moment: int) -> list[Hit]:
         if not prompt.known_tokens or not prompt.layout.reads_cache:
             return [MISS for _ in caches]
         hits: list[Hit] = []
         matches: dict[PrefixTree, TreeMatch] = {}
+        tree = None
         for cache in caches:
             table = cache.table
-            found = matches.get(table.tree)
-            if found is None:
-                key = layout_key(prompt.layout, cache.geometry)
-                found = table.tree.match(key, readable_blocks(prompt, cache.geometry))
-                matches[table.tree] = found
-            if cache.is_plain and not (found.claimed and table in found.claimed):
-                hits.append(Hit(found.held.get(table, 0) * cache.geometry[0], found.path))
+            if table.tree is not tree:
+                tree = table.tree
+                if tree not in matches:
+                    path = _path_of(prompt, cache)
+                    path = tree.as_it_was(path, moment) if moment else path
+                    matches[tree] = match(path, readable_blocks(prompt, cache.geometry))
+                found, size = matches[tree], cache.geometry.block_tokens
+                path, held, goes_on = found.path, found.held.get, found.goes_on
+            if table.owner not in goes_on and cache.is_plain:
+                hits.append(Hit(held(table.owner, 0) * size, path, 0, 0, 0, 0, cache))
             else:
-                hits.append(_full_hit(cache, prompt, found))
+                hits.append(full_hit(cache, prompt, found, moment))
         return hits
 
     def with_pull(self, prompt: Prompt, hit: Hit, source: BackendCache) -> Hit:
         """An engine's fresh `hit`, as far as the source's CPU tier continues it."""
-        geometry = source.geometry
-        path = source.path_of(prompt.layout, geometry.full_blocks(prompt.known_tokens))
-        hashes, held = source.table.hashes_along(path), hit.tokens // geometry.block_tokens
-        reach = source.cpu.reach(hashes, held, readable_blocks(prompt, geometry), ())
-        pulled = (reach - held) * geometry.block_tokens
-        return msgspec.structs.replace(hit, tokens=hit.tokens + pulled, pulled_tokens=pulled)
-
-    def match_at(
-        self, moment: int, prompt: Prompt, caches: Iterable[BackendCache]
-    ) -> list[Hit | None]:
-        """As `match` would have been at a moment of `clock`. None where that is too far back."""
-        hits: list[Hit | None] = []
-        paths: dict[PrefixTree, Path] = {}
-        for cache in caches:
-            tree, geometry = cache.table.tree, cache.geometry
-            if tree not in paths:
-                paths[tree] = cache.path_of(prompt.layout, readable_blocks(prompt, geometry))
-            try:
-                hit = _full_hit(cache, prompt, cache.table.match_at(paths[tree], moment), moment)
-                hits.append(hit if prompt.layout.reads_cache else MISS)
-            except ForgottenError:
-                hits.append(None)
-        return hits
+        if not prompt.layout.reads_cache:
+            return hit
+        return with_pull(prompt, hit, source, hit.path if hit.cache else _path_of(prompt, source))
 
     def release_later(self, cache: BackendCache, claim: Claim, now: float) -> None:
         self._trailing.append((now + EVENT_TRAIL_S, cache, claim))
@@ -111,53 +79,13 @@ class CacheIndex:
             _, cache, claim = self._trailing.popleft()
             cache.release(claim)
 
-
-def readable_blocks(prompt: Prompt, geometry: Geometry) -> int:
-    """An engine computes at least the last token, since it needs that one's logits."""
-    before_last = max(0, prompt.total_tokens - 1) // geometry.block_tokens
-    return min(geometry.full_blocks(prompt.known_tokens), before_last)
+    def tidy(self) -> bool:
+        """A few milliseconds of freeing what backends have let go of. Returns if more is due."""
+        return self._shared.take_step()
 
 
-def _full_hit(cache: BackendCache, prompt: Prompt, found: TreeMatch, moment: int = 0) -> Hit:
-    if not cache.enabled:
-        return MISS
-    table, block_tokens = cache.table, cache.geometry.block_tokens
-    on_gpu = stored = found.held.get(table, 0)
-    claimed = found.claimed.get(table, 0)
-    from_storage = 0
-    groups, has_tiers = cache.active_groups, bool(cache.offloaded)
-    if groups or has_tiers:
-        path, readable = found.path, readable_blocks(prompt, cache.geometry)
-        if not groups and (whole := cache.geometry.full_blocks(prompt.known_tokens)) > readable:
-            path = cache.path_of(prompt.layout, whole)
-        hashes, cpu, storage = table.hashes_along(path), cache.cpu, cache.storage
-        if moment:
-            groups = [group.at(moment, hashes) for group in groups]
-        if moment and has_tiers:
-            cpu, storage = cpu.at(moment, hashes), storage.at(moment, hashes)
-        if groups:
-            on_gpu = agreed_hit(groups, hashes[:stored], block_tokens, any_tier=False)
-            # These groups keep only what resuming at a prompt's end takes.
-            claimed = found.claimed_whole.get(table, 0)
-        if has_tiers:
-            stored, from_storage = tier_hit(cpu, storage, hashes, stored, readable)
-        if groups and (has_tiers or any(group.offloaded for group in groups)):
-            stored = agreed_hit(groups, hashes[:stored], block_tokens, any_tier=True)
-        elif groups:
-            stored = on_gpu
-    blocks = max(stored, claimed)
-    if cache.drops_last_block:
-        blocks = max(0, blocks - 1)
-    beyond_gpu = max(0, blocks - on_gpu)
-    pending = min(beyond_gpu, max(0, claimed - on_gpu))
-    from_storage = min(from_storage, beyond_gpu - pending)
-    return Hit(
-        blocks * block_tokens,
-        found.path,
-        pending * block_tokens,
-        (beyond_gpu - pending - from_storage) * block_tokens,
-        from_storage * block_tokens,
-    )
+def _path_of(prompt: Prompt, cache: BackendCache) -> Path:
+    return cache.path_of(prompt.layout, cache.geometry.full_blocks(prompt.known_tokens))
 
 
 CAUSES = (
@@ -168,6 +96,7 @@ CAUSES = (
     "in_flight",  # a prompt that was counted as held had not been computed yet
     "evicted",  # blocks were removed between dispatch and reply
     "concurrent",  # blocks were stored or adopted between dispatch and reply
+    "pull",  # the source's blocks did not arrive
     "engine_rule",  # speculative decoding dropped a block, or a hit ended inside one
     "phantom",  # the index had blocks that the engine lacked
     "missing",  # the engine had blocks that the index lacked
@@ -192,25 +121,51 @@ class Forecast:
         """`hit` must be fresh from the index. `prompt` and `hit` stay as they were at dispatch."""
         self.prompt = prompt
         self.hit = hit
-        self.prediction = Prediction(prompt, hit)
         self._index = index
         self._cache = cache
-        self._source = source
+        self._pull = Pull(source) if source else None
         self._generation = cache.generation
         self._version = cache.table.version
-        self._holdings = cache.table.touch(hit.path)
         self._was_complete = cache.is_complete
+        self._was_in_doubt = cache.cpu.is_in_doubt or cache.storage.is_in_doubt
+        # A hit with a pull may have been worked out for another engine with an equal hit.
+        self._predict(prompt, index.match(prompt, [cache], now)[0] if source else hit, 0)
         self._moment = 0 if prompt.exact else index.clock.mark()
         self._until_s = now + KEEP_ORPHANS_S  # when its events will be in
         self._state = "sent"
         cache.expire_in_flight(now)
         self._earlier = tuple(cache.in_flight)
         self._heard_until_s = cache.heard_until_s
-        self._claim = claim = Claim(cache.table, prompt, now)
+        self._claim = claim = Claim(prompt, now)
         self._claim_new_blocks(hit)
-        self._later = cache.add_in_flight(claim) if claim.runs or not prompt.exact else []
+        self._later = cache.add_in_flight(claim) if claim.stakes or not prompt.exact else []
         if hit.pending_tokens:
             self._races_earlier()
+
+    def _predict(self, prompt: Prompt, alone: Hit, moment: int) -> None:
+        """With the engine's own hit, now or at a moment. Raises ForgottenError."""
+        cache, hit, pull = self._cache, alone, self._pull
+        table, size = cache.table, cache.geometry.block_tokens
+        path = _path_of(prompt, cache) if moment else alone.path
+        if pull:
+            hit = with_pull(prompt, alone, pull.source, alone.path, moment)
+            pull.rely_on(path, alone, hit, is_fresh=not moment)
+        self.prediction = Prediction(prompt, hit)
+        self._holdings = table.touch(path)
+        self._doubted = [0, 0]  # by tier, the oldest epoch that the hit relies on
+        self._is_sure = not (moment and self._was_in_doubt) and (not pull or pull.looks_exact)
+        if not (pull or cache.cpu.is_seen or cache.storage.is_seen):
+            return
+        first, stop = (hit.gpu_tokens + hit.pending_tokens) // size, hit.tokens // size
+        for tier in cache.tiers:
+            self._doubted[tier.number] = tier.doubted_epoch(table, path, first, stop)
+            own_stop = alone.tokens // size if first == alone.tokens // size else stop
+            self._is_sure &= not tier.may_differ(table, path, first, own_stop)
+        # Which chunks a draft model leaves out of a load, no event says.
+        self._is_sure &= not any(self._doubted) and not (cache.speculates and first < stop)
+        # A prompt's last block counts only from a tier, which may be storing it just now.
+        if hit.tokens + size == prompt.total_tokens and cache.cpu.loads_last_block:
+            self._is_sure &= bool(cache.side_groups) or not cache.holds(prompt.layout, stop + 1)
 
     @property
     def _was_cleared(self) -> bool:
@@ -238,9 +193,9 @@ class Forecast:
         if self._was_cleared or claim.is_announced:
             return
         # Its own events may be the first to show that some were lost.
-        if cache.expects_orphans or (served and claim.runs):
+        if cache.expects_orphans or (served and claim.stakes):
             cache.match_orphans(claim, self._until_s)
-        if served and claim.runs and cache.follows_events:
+        if served and claim.stakes and cache.follows_events:
             self._index.release_later(cache, claim, now)
             return
         if served:
@@ -256,12 +211,14 @@ class Forecast:
             return None
         whole = Prompt.whole(layout)
         hits = self._index.match_at(self._moment, whole, [self._cache, *candidates])
-        if hits[0] is None:
+        if hits is None:
             return None
-        self.prediction = Prediction(whole, hits[0])
-        self._holdings = self._cache.table.touch(hits[0].path)
+        try:
+            self._predict(whole, hits[0], self._moment)
+        except ForgottenError:
+            return None
         self._races_earlier()
-        return max(hit.tokens for hit in hits if hit)
+        return max(self.prediction.hit.tokens, *[hit.tokens for hit in hits])
 
     def learn(self, layout: Layout, now: float) -> None:
         """For a layout that was rendered after the dispatch, and perhaps after the reply."""
@@ -281,7 +238,7 @@ class Forecast:
             cache.note_announced(claim)
             return
         self._claim_new_blocks(self._index.match(claim.prompt, [cache], now)[0])
-        if served and claim.runs:  # its events may still be on their way
+        if served and claim.stakes:  # its events may still be on their way
             cache.match_orphans(claim, self._until_s)
             self._index.release_later(cache, claim, now)
 
@@ -298,8 +255,7 @@ class Forecast:
         # Even the longest hit may stop short of the last block. Repeats must not pile up claims.
         longest = readable_blocks(prompt, geometry) - cache.drops_last_block
         if held != longest or not cache.holds(prompt.layout, blocks):
-            cache.claims.add(self._claim)
-            cache.table.claim(self._claim, layout_key(prompt.layout, geometry), blocks, held)
+            cache.stake(self._claim, blocks, held)
 
     def _remember(self) -> None:
         """Without events, what was served is all that there is to go by."""
@@ -315,14 +271,21 @@ class Forecast:
     @property
     def looks_exact(self) -> bool:
         """Whether it comes from a whole layout and from all the events."""
-        return self.prediction.prompt.exact and self._was_complete
+        return self.prediction.prompt.exact and self._was_complete and self._is_sure
 
     def stayed_exact(self) -> bool:
         """Whether nothing since could have changed the hit. The reply has no say in that."""
         if not self.looks_exact or not self._cache.is_complete or self._was_cleared:
             return False
-        blocks = self.prediction.hit.tokens // self._cache.geometry.block_tokens
-        if any(one.run.depth + one.removed_from < blocks for one in self._shrunk(self._holdings)):
+        prompt, hit = self.prediction
+        blocks = hit.tokens // self._cache.geometry.block_tokens
+        is_loaded = hit.tokens > hit.gpu_tokens + hit.pending_tokens
+        for one in self._shrunk(self._holdings):
+            if one.removed_at > self._version and one.run.depth + one.removed_from < blocks:
+                return False
+            if one.unmarked_at > self._version and is_loaded and one.run.depth < blocks:
+                return False
+        if self._pull and not self._pull.stayed_exact(prompt):
             return False
         return not (self._claim.is_raced or self._races_earlier() or self._races_later())
 
@@ -348,7 +311,10 @@ class Forecast:
         """Whether any of the others may store this prompt's next block after `tokens`."""
         prompt, geometry = self.prediction.prompt, self._cache.geometry
         blocks = tokens // geometry.block_tokens + 1
-        if blocks > readable_blocks(prompt, geometry):
+        is_loadable = self._cache.cpu.loads_last_block or self._pull is not None
+        if blocks > readable_blocks(prompt, geometry) + is_loadable:
+            return False
+        if blocks > geometry.full_blocks(prompt.known_tokens):
             return False
         key = layout_key(prompt.layout, geometry)
         is_cut_short = len(others) == MAX_IN_FLIGHT
@@ -360,8 +326,30 @@ class Forecast:
         A layout that `may_be_stale` is doubted before the index is.
         """
         actual, (prompt, hit) = usage.cached_tokens, self.prediction
-        if actual is None or actual == hit.tokens:
+        if actual is None:
             return None
+        is_its_own = prompt.exact and not parallel and usage.prompt_tokens == prompt.total_tokens
+        cause = (
+            None if actual == hit.tokens else self._explain(usage, actual, parallel, may_be_stale)
+        )
+        if is_its_own and cause != "layout" and not self._was_cleared:
+            self._learn_of_tiers(actual)
+        return cause
+
+    def _learn_of_tiers(self, actual: int) -> None:
+        cache, (prompt, hit) = self._cache, self.prediction
+        if actual == hit.tokens and not self._claim.is_raced:
+            if self._pull:
+                self._pull.note_done()
+            for tier, epoch in zip(cache.tiers, self._doubted, strict=True):
+                if epoch and not self._pull:
+                    tier.note_kept(epoch)
+        if not cache.cpu.is_complete:
+            blocks = cache.geometry.full_blocks(min(actual, prompt.known_tokens))
+            cache.cpu.infer(cache.table, cache.path_of(prompt.layout, blocks))
+
+    def _explain(self, usage: Usage, actual: int, parallel: bool, may_be_stale: bool) -> str:
+        prompt, hit = self.prediction
         if parallel or prompt.layout.sibling_tokens:
             return "parallel"
         if not prompt.exact:
@@ -370,6 +358,8 @@ class Forecast:
             return "layout"
         if self._was_cleared:
             return "evicted"
+        if self._pull and self._pull.alone.tokens <= actual:
+            return self._explain_pull(self._pull, actual, may_be_stale)
         if self._follows_engine_rule(actual):
             return "engine_rule"
         cause = (self._too_high if actual < hit.tokens else self._too_low)(actual, may_be_stale)
@@ -379,12 +369,25 @@ class Forecast:
             self._remember()  # whatever the engine lacked then, it has computed since
         return "history"
 
+    def _explain_pull(self, pull: Pull, actual: int, may_be_stale: bool) -> str:
+        """The engine's own credit has held, so it stays."""
+        hit, size = self.prediction.hit, self._cache.geometry.block_tokens
+        if actual > hit.tokens:
+            return "concurrent" if pull.source.is_complete else "missing"
+        if self._cache.speculates and pull.alone.tokens < actual == hit.tokens - size:
+            return "engine_rule"
+        # Past the first pulled block, the hit may have gone on in the engine's own tier.
+        has_lost = any(one.unmarked_at > self._version for one in self._holdings)
+        if actual > pull.alone.tokens and (has_lost or any(self._doubted)):
+            return "evicted"
+        return "layout" if may_be_stale else pull.explain_failure(self._path(), actual // size)
+
     def _follows_engine_rule(self, actual: int) -> bool:
         cache, (prompt, hit) = self._cache, self.prediction
         block_tokens = cache.geometry.block_tokens
         if actual % block_tokens:
             return actual - actual % block_tokens == hit.tokens
-        if cache.offloaded and actual == prompt.total_tokens == hit.tokens + block_tokens:
+        if cache.cpu.is_seen and actual == prompt.total_tokens == hit.tokens + block_tokens:
             cache.cpu.loads_last_block = True  # self-describing events do not give it away
             return True
         # Some draft models make an engine without lookahead drop a block, and no event says so.
@@ -397,17 +400,20 @@ class Forecast:
         return True
 
     def _too_high(self, actual: int, may_be_stale: bool) -> str:
-        cache, hit = self._cache, self.prediction.hit
-        if actual >= hit.tokens - hit.pending_tokens:
+        cache, hit = self._cache, self._pull.alone if self._pull else self.prediction.hit
+        if hit.pending_tokens and actual >= hit.gpu_tokens:
             return "in_flight"
+        if any(self._doubted) and actual >= hit.gpu_tokens and not may_be_stale:
+            for tier, epoch in zip(cache.tiers, self._doubted, strict=True):
+                if epoch:
+                    tier.note_lost(cache.table, epoch)
+            return "evicted"
         if cache.follows_events and self._shrunk(self._holdings):
             return "evicted"
         if may_be_stale:
             return "layout"
-        first, gpu_stop, stop = (
-            tokens // cache.geometry.block_tokens for tokens in (actual, hit.gpu_tokens, hit.tokens)
-        )
-        cache.revoke(self._path(), first, gpu_stop, stop, self._version)
+        size = cache.geometry.block_tokens
+        cache.revoke(self._path(), actual // size, hit.gpu_tokens // size, self._version)
         return "phantom"
 
     def _too_low(self, actual: int, may_be_stale: bool) -> str:
@@ -415,8 +421,8 @@ class Forecast:
         blocks = actual // cache.geometry.block_tokens
         if not layout.reads_cache or blocks > cache.geometry.full_blocks(len(layout)):
             return "layout"
-        if cache.holds(layout, blocks):
-            return "concurrent"
+        if cache.holds(layout, blocks):  # perhaps by a load of what a tier had all along
+            return "concurrent" if cache.cpu.is_complete else "missing"
         if self._shrunk(cache.table.holdings_along(self._path())):
             return "evicted"
         if may_be_stale:
@@ -430,4 +436,5 @@ class Forecast:
 
     def _shrunk(self, holdings: list[Holding]) -> list[Holding]:
         """Those that have lost blocks since the dispatch."""
-        return [holding for holding in holdings if holding.removed_at > self._version]
+        since = self._version
+        return [one for one in holdings if one.removed_at > since or one.unmarked_at > since]

@@ -8,14 +8,14 @@ Equal tokens are not enough, since another prefix or salt may lead to the same o
 arrive while the request runs, and reach the prompt's end. Older stores follow by their hashes.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
-from router.cache.events import EngineHash
-from router.cache.tree import Geometry, layout_key
+import msgspec
+
+from router.cache.hashes import HASH_BYTES, Hashes, pack_hash, unpack
+from router.cache.keys import Geometry, layout_key
 from router.protocol.prompt import TOKEN_BYTES, Layout
 
 KEEP_ORPHANS_S = 120.0
@@ -26,19 +26,56 @@ _MAX_CANDIDATES = 512
 _MAX_OUTPUT_BLOCKS = 64
 
 
-@dataclass(slots=True, eq=False)
-class Orphan:
-    parent: EngineHash
-    hashes: list[EngineHash]
+class Orphan(msgspec.Struct, gc=False, eq=False):
+    parent: int
+    packed_hashes: bytes
     key: bytes
     adapter: str | None
     first_media: tuple[str, int] | None
     arrived_s: float
-    removed: list[EngineHash] = field(default_factory=list)
+    removed: bytearray = msgspec.field(default_factory=bytearray)  # packed hashes
+
+    @property
+    def hashes(self) -> Hashes:
+        return unpack(self.packed_hashes)
+
+    @property
+    def blocks(self) -> int:
+        return len(self.packed_hashes) // HASH_BYTES
 
     @property
     def size_bytes(self) -> int:
-        return _ORPHAN_BYTES + len(self.key) + _HASH_BYTES * len(self.hashes)
+        return _ORPHAN_BYTES + len(self.key) + _HASH_BYTES * self.blocks
+
+
+class _ByHash:
+    """Most hashes have one orphan, and a container for each would burden the garbage collector."""
+
+    def __init__(self) -> None:
+        self.first: dict[int, Orphan] = {}
+        self._others: dict[int, dict[Orphan, None]] = {}
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def all(self, block_hash: int) -> list[Orphan]:
+        first = self.first.get(block_hash)
+        return [first, *self._others.get(block_hash, ())] if first else []
+
+    def add(self, block_hash: int, orphan: Orphan) -> None:
+        if self.first.setdefault(block_hash, orphan) is not orphan:
+            self._others.setdefault(block_hash, {})[orphan] = None
+
+    def discard(self, block_hash: int, orphan: Orphan) -> None:
+        others = self._others.get(block_hash)
+        if self.first.get(block_hash) is orphan:
+            del self.first[block_hash]
+            if others:
+                orphan = self.first[block_hash] = next(iter(others))
+        if others:
+            others.pop(orphan, None)
+            if not others:
+                del self._others[block_hash]
 
 
 class Link(NamedTuple):
@@ -46,53 +83,53 @@ class Link(NamedTuple):
 
     layout: Layout
     blocks: int
-    parent: EngineHash
+    parent: int
 
 
-class Orphans(OrderedDict[Orphan, None]):
-    """Oldest first."""
-
+class Orphans:
     def __init__(self, geometry: Geometry) -> None:
         self._geometry = geometry
         self._width = geometry.block_tokens * TOKEN_BYTES
         self._bytes = 0
-        self._by_parent: dict[EngineHash, dict[Orphan, None]] = {}
-        self._by_hash: dict[EngineHash, list[Orphan]] = {}  # one for each copy
+        self._all: dict[Orphan, None] = {}  # oldest first
+        self._by_parent, self._by_hash = _ByHash(), _ByHash()
+
+    def __len__(self) -> int:
+        return len(self._all)
 
     def add(self, orphan: Orphan) -> None:
-        self[orphan] = None
-        self._by_parent.setdefault(orphan.parent, {})[orphan] = None
+        self._all[orphan] = None
+        self._by_parent.add(orphan.parent, orphan)
         for block_hash in orphan.hashes:
-            self._by_hash.setdefault(block_hash, []).append(orphan)
+            self._by_hash.add(block_hash, orphan)
         self._bytes += orphan.size_bytes
         while self._bytes > MAX_ORPHAN_BYTES:
-            self._discard(next(iter(self)))
+            self._discard(next(iter(self._all)))
 
     def expire(self, now: float) -> None:
-        while self and (oldest := next(iter(self))).arrived_s < now - KEEP_ORPHANS_S:
+        while self._all and (oldest := next(iter(self._all))).arrived_s < now - KEEP_ORPHANS_S:
             self._discard(oldest)
 
-    def note_removal(self, block_hash: EngineHash) -> bool:
-        copies = self._by_hash.get(block_hash)
-        if not copies:
+    def note_removal(self, block_hash: int) -> bool:
+        if not (copies := self._by_hash.all(block_hash)):
             return False
-        orphan = copies.pop()
-        if not copies:
-            del self._by_hash[block_hash]
-        orphan.removed.append(block_hash)
-        if len(orphan.removed) >= len(orphan.hashes):
+        orphan = copies[-1]
+        self._by_hash.discard(block_hash, orphan)
+        orphan.removed += pack_hash(block_hash)
+        if len(orphan.removed) >= len(orphan.packed_hashes):
             self._discard(orphan)
         return True
 
-    def take_children(self, parents: Iterable[EngineHash]) -> list[Orphan]:
-        children = [child for parent in parents for child in self._by_parent.get(parent, ())]
+    def take_children(self, parents: Iterable[int]) -> list[Orphan]:
+        known = filter(self._by_parent.first.__contains__, parents)
+        children = [child for parent in known for child in self._by_parent.all(parent)]
         for child in children:
             self._discard(child)
         return children
 
     def stored_between(self, start_s: float, end_s: float) -> list[Orphan]:
         """The first few, oldest first."""
-        recent = takewhile(lambda orphan: orphan.arrived_s >= start_s, reversed(self))
+        recent = takewhile(lambda orphan: orphan.arrived_s >= start_s, reversed(self._all))
         first = list(recent)[: -_MAX_CANDIDATES - 1 : -1]
         return [orphan for orphan in first if orphan.arrived_s <= end_s]
 
@@ -117,8 +154,8 @@ class Orphans(OrderedDict[Orphan, None]):
     def link_at_end(self, orphan: Orphan, layout: Layout) -> Link | None:
         """Takes `orphan` for the store that finished the prompt, or for the first one after it."""
         key, width = layout_key(layout, self._geometry), self._width
-        blocks, own = len(key) // width, len(orphan.hashes)
-        if not blocks or orphan not in self or orphan.adapter != layout.adapter:
+        blocks, own = len(key) // width, orphan.blocks
+        if not blocks or orphan not in self._all or orphan.adapter != layout.adapter:
             return None
         last_block = key[(blocks - 1) * width : blocks * width]
         found = orphan.key.rfind(last_block, max(0, own - _MAX_OUTPUT_BLOCKS) * width)
@@ -137,11 +174,10 @@ class Orphans(OrderedDict[Orphan, None]):
         """Goes up to the first unknown parent. The orphans on the way must fit the prompt too."""
         key, width = layout_key(layout, self._geometry), self._width
         while position > 0 and self._suits(orphan, layout, position):
-            copies = self._by_hash.get(orphan.parent)
-            if not copies:
+            if not (above := self._by_hash.first.get(orphan.parent)):
                 return Link(layout, position, orphan.parent)
-            blocks = copies[0].hashes.index(orphan.parent) + 1
-            orphan, position = copies[0], position - blocks
+            blocks = above.hashes.index(orphan.parent) + 1
+            orphan, position = above, position - blocks
             if not key.startswith(orphan.key[: blocks * width], max(0, position) * width):
                 break
         return None
@@ -157,16 +193,9 @@ class Orphans(OrderedDict[Orphan, None]):
         return any((item.identifier, item.offset) == (identifier, offset) for item in layout.media)
 
     def _discard(self, orphan: Orphan) -> None:
-        if orphan not in self:
+        if self._all.pop(orphan, True):
             return
-        del self[orphan]
         self._bytes -= orphan.size_bytes
-        del self._by_parent[orphan.parent][orphan]
-        if not self._by_parent[orphan.parent]:
-            del self._by_parent[orphan.parent]
+        self._by_parent.discard(orphan.parent, orphan)
         for block_hash in orphan.hashes:
-            copies = self._by_hash.get(block_hash)
-            if copies and orphan in copies:
-                copies.remove(orphan)
-                if not copies:
-                    del self._by_hash[block_hash]
+            self._by_hash.discard(block_hash, orphan)

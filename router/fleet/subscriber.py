@@ -5,22 +5,27 @@ import contextlib
 import math
 import time
 import uuid
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import zmq
 import zmq.asyncio
 
 from router.cache.backend import BackendCache
 from router.cache.cursor import EventCursor
+from router.cache.events import Event
 from router.engines.base import Engine, EventSource
-from router.fleet.inbox import messages, open_socket
+from router.fleet.inbox import MIN_SLICE_S, messages, open_socket
 from router.log import log
 
 REPLAY_SILENCE_S = 3.0
 # The loss of a last batch shows no gap, so a stream that falls silent is checked by replay.
 FIRST_CHECK_S, LATER_CHECKS_S = 1.0, 10.0
 END_OF_REPLAY = b"\xff" * 8
+# A batch has an event for each block that a long prompt evicts or offloads.
+EVENTS_AT_ONCE = 1024
 
 
 @dataclass(slots=True)
@@ -52,6 +57,8 @@ class Subscriber:
         self._cache = cache
         self._status = status
         self._note_batch = note_batch
+        # What the cursor has put in order. One batch can end a gap that a thousand wait behind.
+        self._due: deque[Callable[[], None]] = deque()
 
     async def run(self, on_restart: Callable[[], None]) -> None:
         self._on_restart = on_restart
@@ -106,6 +113,7 @@ class Subscriber:
                 for task in tasks:
                     task.cancel()
         finally:
+            self._due.clear()
             self._cache.reset()
             self._cache.has_events = False
             self._status.connected_at = math.inf
@@ -128,7 +136,8 @@ class Subscriber:
             sequence = int.from_bytes(frames[1])
             cursor.on_live(sequence, frames[2])
             if not sequence:
-                self._cache.note_first_batch()
+                self._due.append(self._cache.note_first_batch)
+            await self._catch_up()
             if made_at := self._engine.batch_time(frames[2]):
                 self._status.lag_s = max(0.0, time.time() - made_at)
             if cursor.wants_replay:
@@ -174,27 +183,51 @@ class Subscriber:
                         break
                     complete = frames[-2] == END_OF_REPLAY
                     if not start and not any(frames[-2]):
-                        self._cache.note_first_batch()  # an earlier replay may have failed
+                        # An earlier replay may have failed.
+                        self._due.append(self._cache.note_first_batch)
                     if complete or not cursor.on_replayed(int.from_bytes(frames[-2]), frames[-1]):
                         break
+                    await self._catch_up()
+        await self._catch_up()
         if not complete and not start and self._status.batches == batches:
             self._cache.note_missed_events()
         cursor.end_replay(complete)
+        await self._catch_up()
+
+    async def _catch_up(self) -> None:
+        pause_at = time.monotonic() + MIN_SLICE_S
+        while self._due:
+            self._due.popleft()()
+            if self._due and time.monotonic() > pause_at:
+                await asyncio.sleep(0)
+                pause_at = time.monotonic() + MIN_SLICE_S
 
     def on_batch(self, payload: bytes) -> None:
+        self._due.append(partial(self._take_batch, payload))
+
+    def _take_batch(self, payload: bytes) -> None:
         self._status.batches += 1
         self._note_batch(payload)
-        self._cache.apply(self._engine.decode_batch(payload), time.monotonic())
+        events = self._engine.decode_batch(payload)
+        if len(events) <= EVENTS_AT_ONCE:
+            self._apply(events)
+            return
+        for start in reversed(range(0, len(events), EVENTS_AT_ONCE)):
+            self._due.appendleft(partial(self._apply, events[start : start + EVENTS_AT_ONCE]))
+
+    def _apply(self, events: Sequence[Event]) -> None:
+        self._cache.apply(events, time.monotonic())
 
     def on_gap(self) -> None:
         self._status.gaps += 1
 
     def on_loss(self, batches: int) -> None:
         self._status.lost_batches += batches
-        self._cache.note_missed_events()
+        self._due.append(self._cache.note_missed_events)
 
     def on_restart(self) -> None:
         self._status.restarts += 1
+        self._due.clear()
         self._cache.reset()
         self._on_restart()
 

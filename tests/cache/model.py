@@ -176,6 +176,8 @@ class Rig:
         self.now += seconds
         self.index.expire(self.now)
         self.cache.expire(self.now)
+        while self.index.tidy():
+            pass
 
 
 def assert_drained(*rigs):
@@ -186,11 +188,13 @@ def assert_drained(*rigs):
         assert (table.blocks, table.places) == (0, 0)
         assert not table.tree.root.branches
         assert not any(group.on_gpu for group in cache.side_groups.values())
+        assert not any(tier.entries for tier in cache.tiers)
+        assert not any(table._directory.shards)
         for part in (rig.index, cache, table, cache.orphans):
             left = {
                 name
                 for name, value in vars(part).items()
-                if name not in ("_trees", "skipped", "side_groups", "geometry", "_geometry")
+                if name not in ("tiers", "skipped", "side_groups", "geometry", "_geometry")
                 and hasattr(value, "__len__")
                 and len(value)
             }

@@ -264,7 +264,7 @@ def test_lost_removals_do_not_pile_up():
         rig.publish(removed(one for one in gone if rng.random() > 0.01), store)
         assert rig.cache.table.blocks <= 1250
         assert rig.cache.table.places <= 2300
-    assert len(rig.cache.table.tree.root.branches[0]) < 300
+    assert len(rig.cache.table.tree.root.branches[0].runs) < 300
     assert [rig.blocks(layout_of(span(n, 50, 1))) for n in range(1980, 2000)] == [50] * 20
 
 

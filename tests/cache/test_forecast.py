@@ -224,8 +224,8 @@ def test_one_reply_teaches_that_speculation_drops_a_block_and_one_undoes_it(rig)
 
 def test_one_reply_teaches_that_a_tier_loads_whole_prompts(rig):
     aligned = layout_of(span(1, 6))
-    event = rig.engine.store(aligned)
-    rig.publish(event, event | {"medium": "CPU"})
+    events = [rig.engine.store(aligned, block, block + 1) for block in range(6)]
+    rig.publish(*events, *(event | {"medium": "CPU"} for event in events))
     assert rig.blocks(aligned) == 5
     assert rig.reply(rig.send(aligned), 6 * BLOCK) == "engine_rule"
     assert rig.blocks(aligned) == 6

@@ -30,6 +30,7 @@ def small_limits(monkeypatch, seed):
     """So that short prompts span several runs, and removed blocks are soon forgotten."""
     monkeypatch.setattr(tree, "MAX_RUN_BLOCKS", 5)
     monkeypatch.setattr(blocks, "_MIN_REMEMBERED_BLOCKS", 0)
+    monkeypatch.setattr("router.cache.hashes.SHARD_ENTRIES", 8)
     monkeypatch.setattr(tree, "_FEW_OWNERS", seed % 3)
 
 

@@ -67,6 +67,8 @@ def test_it_outlives_batches_that_are_lost_repeated_or_damaged(seed):
         assert 0 <= cache.table.blocks <= 400
 
     cache.reset()
+    while index.tidy():
+        pass
     assert not cache.table.tree.root.branches
 
 

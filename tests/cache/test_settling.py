@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from router.cache import tree
 from router.cache.backend import MAX_IN_FLIGHT
-from router.cache.tree import MAX_CHANGES
 from router.protocol.prompt import Prompt
 from router.protocol.replies import Usage
 from tests.cache.model import (
@@ -106,9 +106,11 @@ def test_the_best_hit_is_what_a_candidate_held_then(rig):
     assert forecast.prediction.hit.tokens == 0
 
 
-def test_it_stays_an_estimate_once_the_past_is_forgotten(rig):
+def test_it_stays_an_estimate_once_the_past_is_forgotten(monkeypatch):
+    monkeypatch.setattr(tree, "MAX_CHANGES", 100)
+    rig = Rig()
     forecast = rig.send(UNKNOWN)
-    for number in range(MAX_CHANGES):
+    for number in range(100):
         rig.store(layout_of(span(10 + number, 1)))
     rig.store(P)
     assert forecast.settle(P, []) is None

@@ -7,8 +7,8 @@ from collections import Counter
 import aiohttp
 import pytest
 
+from router.cache.claims import Claim
 from router.cache.index import Forecast
-from router.cache.tree import Claim
 from router.layout.renderers import Render, RenderJob
 from router.layout.resolver import FollowUp
 from router.policy.demand import Demand

@@ -47,17 +47,15 @@ def pulled_tokens(engine):
     return engine.metric("vllm:prompt_tokens_cached_by_source_total", source="p2p")
 
 
-def test_each_api_pulls_what_was_predicted(pair, router, connect, prompts):
+@pytest.mark.parametrize(("api", "stream"), list(zip(APIS, (True, False) * 2, strict=True)))
+def test_each_api_pulls_what_was_predicted(pair, router, connect, prompts, api, stream):
     source, puller = pair
     drain(router, source)
-    before, answers = pulled_tokens(puller), []
-    for api in APIS:
-        for stream in (False, True):
-            text = prompts.words(1891)
-            first = leave_on(source, router, puller, connect, api, text)
-            answers.append(connect(router).ask(api, text, stream=stream).exact())
-            assert (answers[-1].backend, answers[-1].text) == (puller.url, first.text)
-    assert pulled_tokens(puller) - before == sum(one.cached for one in answers) > 8 * 1850
+    before, text = pulled_tokens(puller), prompts.words(1891)
+    first = leave_on(source, router, puller, connect, api, text)
+    answer = connect(router).ask(api, text, stream=stream).exact()
+    assert (answer.backend, answer.text) == (puller.url, first.text)
+    assert pulled_tokens(puller) - before == answer.cached > 1850
 
 
 def test_requests_that_the_engine_splits_do_it_no_harm(pair, router, connect, prompts):

@@ -105,7 +105,7 @@ class Engine(Scheduler):
         self.pool: _Pool = _Pool(limits.num_gpu_blocks)
         self.ends_at: float | None = None
         # vLLM's gauge misses what arrives during a step, since its scheduler has not seen that.
-        self.left_waiting = 0
+        self.left_waiting = self.deferred = 0
         self._passes = 0
         # In order of admission: a request's position less the pass count, and its entry in `_due`.
         self._decoding: dict[Any, tuple[int, int]] = {}
@@ -163,7 +163,8 @@ class Engine(Scheduler):
             self._grow(*heapq.heappop(self._due)[2:])
         if self.running or self._may_admit():
             self._schedule_prompts(preemptions)
-        self.left_waiting = len(self.waiting) + sum(map(len, self._arriving.values()))
+        self.deferred = sum(map(len, self._arriving.values())) if self._arriving else 0
+        self.left_waiting = len(self.waiting) + self.deferred
         if self._step:
             self.ends_at = now + self._step_seconds(self._step)
         elif self._may_admit():

@@ -23,6 +23,7 @@ class Gauges(NamedTuple):
     running: int
     waiting: int
     kv_usage: float
+    deferred: int = 0  # of the waiting
 
 
 class Router:
@@ -97,7 +98,8 @@ class Fleet:
     def run(self) -> list[Call]:
         """Returns every call, in order of arrival, once all have finished."""
         for (at, job), engine in zip(self._replay.past, itertools.cycle(self._engines)):
-            self._router.preloaded(job, engine.number, at)
+            if self._agenda or not self._router.drains:  # which needs them only for replacements
+                self._router.preloaded(job, engine.number, at)
             self._router.cache_changed(engine.number, engine.preload(job), at)
         self._plan(self._replay.arrivals_s[0], self._arrive)
         if self._router.scrape_interval_s < math.inf:
@@ -210,7 +212,7 @@ class Fleet:
 
     def _scrape(self, _: None, now: float) -> None:
         engines = filter(self._is_heard, self._engines)
-        gauges = [Gauges(one.batch_size, one.left_waiting, one.pool.usage) for one in engines]
+        gauges = [Gauges(x.batch_size, x.left_waiting, x.pool.usage, x.deferred) for x in engines]
         self._router.scraped(gauges, now)
         if self._held:
             self._release(now)

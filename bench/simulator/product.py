@@ -188,7 +188,8 @@ class Warmroute(Indexed):
             self._connect(rank)
         for rank in self.ranks[len(self.backends) :]:
             if rank.is_draining and not (rank.in_flight or rank.pulls_served):
-                rank.is_draining = bool(self.dispatcher.unmoved_tokens(rank, now))
+                rank.backend.healthy = bool(self.dispatcher.unmoved_tokens(rank, now))
+                rank.backend.update()
         running = [rank for rank in self.ranks if rank.available or rank.is_draining]
         calls = []
         for booking in self.dispatcher.warm(running, now):
@@ -206,15 +207,13 @@ class Warmroute(Indexed):
 
     def replaced(self, backend: int, now: float) -> None:
         old = self.ranks[backend]
-        old.backend.healthy = False
-        old.backend.update()
-        old.is_draining = True
+        old.backend.set_drain("removed", True)
         self.caches.append(old.cache)
         self.ranks.append(old)
         self.caches[backend] = self.new_cache()
         self.ranks[backend] = new = self._add_rank(self.caches[backend])
         self._numbers |= {old: len(self.ranks) - 1, new: backend}
-        new.is_new, new.awaits_sources = True, self.pulls
+        new.awaits_sources = self.pulls
         self._probed_at[new] = now + PROBE_S
 
     def first_token(self, call: Call, now: float) -> None:
@@ -238,7 +237,9 @@ class Warmroute(Indexed):
 
     def _add_rank(self, cache: BackendCache) -> Rank:
         known = [backend.settings for backend in self._fleet.backends.values()]
-        settings = BackendSettings(url=f"http://engine-{len(known)}")
+        host = f"engine-{len(known)}"
+        source = f"{host}:5710" if self.pulls else None
+        settings = BackendSettings(url=f"http://{host}", kv_source=source)
         self._fleet.keep([*known, settings])
         backend = self._fleet.backends[settings.url]
         backend.ranks[0].cache, backend.healthy = cache, True

@@ -335,7 +335,8 @@ class Monitor:
             rank.health.shows_progress = number in metrics.ranks
             if figures := metrics.ranks.get(number):
                 rank.take_figures(figures)
-                report = EngineReport(figures.running, figures.waiting, figures.kv_usage)
+                gauges = figures.running, figures.waiting, figures.kv_usage, figures.deferred or 0
+                report = EngineReport(*gauges)
                 self._on_report(rank, report)
                 rank.slots.limit = metrics.max_adapters or math.inf
                 rank.slots.foreign = metrics.adapters if rank.foreign else frozenset()

@@ -1,7 +1,7 @@
 """Recent prompts as token ids, in memory only: each conversation's latest, and shared prefixes.
 
 A prefix is known by a hash of the tokens before its last *mark*. Marks are at fixed positions, so
-a prompt finds the one that it continues by trying its own marks, from the end.
+a prompt finds the one that it continues by trying its own marks, back from where its hit ends.
 """
 
 from collections import OrderedDict, deque
@@ -13,7 +13,9 @@ from xxhash import xxh3_64_intdigest
 from router.protocol.prompt import TOKEN_BYTES, Layout, Prompt
 
 MIN_TOKENS = 64  # between marks; a shorter prefix is not worth a request
-MARK_BITS = 6  # later marks are 2% to 3% apart, which bounds the tries for a long prompt
+MARK_BITS = 5  # later marks are 3% to 6% apart
+MAX_TRIES = 24  # marks, which span a reply of over half of a conversation
+MAX_BLOCK_TOKENS = 512  # by which a hit usually falls short of the last turn
 # Bounds on each of the two tables.
 MAX_CONVERSATIONS, MAX_CONVERSATION_BYTES = 8192, 128 << 20
 MAX_SHARED, MAX_SHARED_BYTES = 1024, 16 << 20
@@ -93,9 +95,12 @@ class Prefixes:
         tokens, names = layout.tokens[: length * TOKEN_BYTES], (layout.salt, layout.adapter)
         seed = hash((group, names, tokens[: MIN_TOKENS * TOKEN_BYTES]))
         latest = Prefix(_key(tokens, _mark(length), seed), group, tokens, *names, now)
-        earlier, at = None, _mark(length)
-        while at and (earlier := self._conversations.take(_key(tokens, at, seed))) is None:
-            at = _mark(at - 1)
+        earlier = self._conversations.take(latest.key)
+        at = _mark(min(length, best_tokens + MAX_BLOCK_TOKENS))
+        for _ in range(MAX_TRIES if best_tokens else 0):
+            if earlier is not None or not at:
+                break
+            earlier, at = self._conversations.take(_key(tokens, at, seed)), _mark(at - 1)
         if earlier is not None and earlier.key != latest.key:
             self._pauses_s.append(now - earlier.used_at)
         elif (hit := min(best_tokens, length)) >= MIN_TOKENS:

@@ -112,6 +112,7 @@ class EngineReport:
     running: int
     waiting: int
     kv_usage: float
+    deferred: int = 0  # those of the waiting that only wait for a load or a pull
 
 
 @dataclass(slots=True)
@@ -214,6 +215,9 @@ class Target:
         return sum(seconds for seconds, _ in self.prefills.values())
 
     def take_report(self, report: EngineReport, now: float) -> None:
+        if deferred := min(report.deferred, report.waiting):  # which are in nobody's way
+            running, waiting = report.running + deferred, report.waiting - deferred
+            report = EngineReport(running, waiting, report.kv_usage)
         self.report = report
         # The gauges were read a moment ago, and may count requests that have ended since.
         self.foreign = max(0, report.running + report.waiting - self.peak_sequences)

@@ -98,3 +98,10 @@ def test_a_pull_that_failed_teaches_nothing_and_slow_ones_are_tried_again():
     for _ in range(1000):
         fleet.serve(text(16))
     assert pull_once(fleet, 0.4).source
+
+
+@pytest.mark.parametrize(("deferred", "is_held"), [(0, True), (3, False)])
+def test_requests_that_wait_for_a_transfer_do_not_make_an_engine_busy(deferred, is_held):
+    fleet = Fleet(1)
+    fleet.report(fleet.targets[0], running=2, waiting=3, deferred=deferred)
+    assert (fleet.send(text(100)) is None) == is_held

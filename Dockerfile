@@ -2,7 +2,10 @@ FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY router router
-RUN python -m venv /opt/warmroute && /opt/warmroute/bin/pip install --no-cache-dir '.[k8s,otel]'
+RUN python -m venv /opt/warmroute && /opt/warmroute/bin/pip install --no-cache-dir '.[k8s,otel,picker]'
+# xds-protos overwrites this package's files with an old copy.
+RUN /opt/warmroute/bin/pip install --no-cache-dir --force-reinstall --no-deps \
+    $(/opt/warmroute/bin/pip freeze | grep '^opentelemetry-proto==')
 
 FROM python:3.11-slim
 COPY --from=build /opt/warmroute /opt/warmroute

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# xds-protos overwrites this package's files with an old copy, so it is installed once more.
+OTEL_PROTO := grep '^opentelemetry-proto=='
 
 .PHONY: test test-lowest lint
 
@@ -18,6 +20,7 @@ $(BIN)/python:
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --force-reinstall --no-deps $$($(BIN)/pip freeze | $(OTEL_PROTO))
 	touch $@
 
 # The same tests, on the oldest libraries that pyproject.toml allows.
@@ -32,6 +35,7 @@ $(LOWEST)/.dev: $(VENV)/.dev
 	$(UV_INSTALL) --resolution lowest-direct --requirement pyproject.toml
 	$(BIN)/uv pip freeze --quiet --python $(LOWEST) > $(LOWEST)/oldest.txt
 	$(UV_INSTALL) --constraint $(LOWEST)/oldest.txt --editable '.[dev]'
+	$(UV_INSTALL) --reinstall --no-deps $$($(BIN)/uv pip freeze --quiet --python $(LOWEST) | $(OTEL_PROTO))
 	touch $@
 
 # The local engine's real model needs torch, so it gets an environment of its own.

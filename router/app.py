@@ -8,7 +8,8 @@ import secrets
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING
 
 from router.admin.drain import DrainRoute
 from router.admin.metrics import RouterMetrics
@@ -34,6 +35,7 @@ from router.proxy.realtime import Realtime
 from router.proxy.relay import Relay
 from router.proxy.server import Proxy
 from router.routing.core import Core
+from router.routing.door import FrontDoor
 from router.routing.intake import Intake
 from router.routing.keys import Keys
 from router.routing.pulls import PullWatch
@@ -48,6 +50,9 @@ from router.routing.worker import Workers
 from router.settings import Settings, TlsSettings
 from router.upstream import Upstream
 
+if TYPE_CHECKING:
+    from router.picker.server import PickerServer
+
 _OWN_DESCRIPTORS = 32  # the event loop, ZeroMQ, ports, and pipes to workers
 _DESCRIPTORS_PER_BACKEND = 6  # events, their replay, and probes
 
@@ -59,6 +64,14 @@ class App:
     proxy: Proxy
     metrics: RouterMetrics
     membership: Membership
+    picker: "PickerServer | None"
+
+    async def drain(self) -> None:
+        """The main port stays open for the picker's time too, since renders fetch pixels there."""
+        if self.picker:
+            self.main.draining = True
+            await self.picker.drain()
+        await self.main.drain()
 
 
 @contextlib.asynccontextmanager
@@ -77,6 +90,11 @@ async def running(settings: Settings, intervals: Intervals | None = None) -> Asy
                 await stack.enter_async_context(listener.listening(host, port, its_tls))
             except ListenError as error:
                 raise ListenError(f"{error}; change {flag} or its host") from None
+        if app.picker:
+            try:
+                await stack.enter_async_context(app.picker.listening())
+            except ValueError as error:
+                raise ListenError(str(error)) from None
         yield app
 
 
@@ -143,6 +161,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
         refresh_models=refresh,
         decoder=decoder,
         is_draining=lambda: main.draining,
+        is_ready=functools.partial(_is_ready, settings, fleet, discovery),
         own_via=via,
         silence_s=silence_s,
         reply_headers=settings.reply_headers,
@@ -156,6 +175,8 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
 
     metrics = RouterMetrics(stats, fleet, resolver, dispatcher, intake.memory, decoder, discovery)
     warnings = [intake.warnings, *([decoder.warnings] if decoder else [])]
+    picker = _wire_picker(settings, proxy, stats)
+    warnings += [picker.warnings] if picker else []
     state = State(fleet, renderers, dispatcher, discovery, stats, warnings)
     names = [*settings.admin_names, settings.admin_host.lower()]
     identify = tenants.identify if settings.tenants else None
@@ -163,7 +184,26 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
         metrics, state, proxy.explain, DrainRoute(fleet, drains, settings), identify, names
     )
     admin = Listener(pages.handle, limits, lambda why: None, lambda: _descriptor_limit() // 8)
-    return App(main, admin, proxy, metrics, membership)
+    return App(main, admin, proxy, metrics, membership, picker)
+
+
+def _is_ready(settings: Settings, fleet: Fleet, discovery: Discovery) -> bool:
+    """A picker answers for an empty pool with 503. Without one, the gateway would answer 500."""
+    is_empty = not fleet.backends and discovery.is_current
+    return bool(fleet.routes[None].ranks) or (is_empty and settings.picker_port is not None)
+
+
+def _wire_picker(settings: Settings, door: FrontDoor, stats: Stats) -> "PickerServer | None":
+    if settings.picker_port is None:
+        return None
+    try:
+        from router.picker.exchange import Picker
+        from router.picker.server import PickerServer
+    except ImportError:
+        raise ListenError("--picker-port needs an extra: pip install 'warmroute[picker]'") from None
+    shared = {field.name: getattr(door, field.name) for field in fields(FrontDoor)}
+    picker = Picker(**shared, refusals=stats.refusals)
+    return PickerServer(picker, settings)
 
 
 async def _every(seconds: float, *steps: Callable[[], None]) -> None:
@@ -202,8 +242,13 @@ def _start_tracer(stack: contextlib.AsyncExitStack, endpoint: str | None) -> Tra
         return None
     try:
         from router.admin.tracing import Spans
-    except ImportError:
+    except ModuleNotFoundError:
         raise ListenError("otlp_endpoint needs an extra: pip install 'warmroute[otel]'") from None
+    except ImportError:
+        raise ListenError(
+            "the picker extra's xds-protos has overwritten files that otlp_endpoint needs: "
+            "pip install --force-reinstall --no-deps $(pip freeze | grep ^opentelemetry-proto==)"
+        ) from None
     spans = Spans(endpoint)
     stack.push_async_callback(asyncio.to_thread, spans.close)
     return spans

@@ -1,10 +1,17 @@
 """The logger, and warnings about a lasting condition, each given once."""
 
 import logging
+import traceback
 from contextvars import ContextVar
 
 log = logging.getLogger("warmroute")
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+
+
+def log_bug(error: BaseException) -> None:
+    """Without its message, which may quote a prompt."""
+    where = "".join(traceback.format_tb(error.__traceback__))
+    log.error("A request failed with %s, which is a bug:\n%s", type(error).__name__, where)
 
 
 class Warnings(dict[str, str]):

@@ -132,15 +132,23 @@ Backends = Annotated[list[BackendSettings], AfterValidator(_each_once)]
 class KubernetesSettings(Section):
     selector: Name | None = None
     """The pods' labels, such as `app=vllm`. Needs the `k8s` extra."""
+    pool: Name | None = None
+    """An InferencePool, whose selector and ports count in place of these."""
     namespace: str | None = None
     """By default the router's own."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """For pods that name none."""
 
+    @property
+    def is_on(self) -> bool:
+        return bool(self.selector or self.pool)
+
     @model_validator(mode="after")
     def _says_which_pods(self) -> Self:
-        if self.model_fields_set and not self.selector:
-            raise ValueError("needs a selector, such as app=vllm")
+        if self.model_fields_set and not self.is_on:
+            raise ValueError("needs a selector, such as app=vllm, or a pool")
+        if self.pool and self.model_fields_set & {"selector", "port"}:
+            raise ValueError("has a pool, which gives the selector and the ports")
         return self
 
 
@@ -153,7 +161,7 @@ class DiscoverySettings(Section):
 
     @property
     def is_on(self) -> bool:
-        return bool(self.file or self.dns or self.kubernetes.selector)
+        return bool(self.file or self.dns or self.kubernetes.is_on)
 
 
 class RenderSettings(Section):
@@ -187,7 +195,7 @@ class TenantSettings(Section):
 
 class TlsSettings(Section):
     cert_file: ExistingFile | None = None
-    """Serves the main port over TLS. PEM."""
+    """Serves the main port over TLS, and is the picker's certificate. PEM."""
     key_file: ExistingFile | None = None
     """Its key, unless the certificate's file holds it."""
     backend_ca_file: ExistingFile | None = None
@@ -233,6 +241,10 @@ class Settings(Section):
     host: str = "127.0.0.1"
     """Where clients connect."""
     port: Port = 8000
+    picker_port: Port | None = None
+    """Also serves gateways as their [endpoint picker](gateway.md). Needs the `picker` extra."""
+    picker_tls: bool = True
+    """`false`, or `--no-picker-tls`, serves the picker over plain gRPC."""
     admin_host: str = "127.0.0.1"
     """Where the status page, metrics and `/explain` are served."""
     admin_port: Port = 9090

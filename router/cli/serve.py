@@ -24,6 +24,8 @@ from router.settings import TENANTS_EXAMPLE, Settings
 
 @click.command()
 @settings_options
+@click.option("--picker-port", metavar="PORT", help="Also be a gateway's endpoint picker there.")
+@click.option("--picker-tls/--no-picker-tls", default=None, help="Default: TLS.")
 def serve(config: Path | None, **flags: Any) -> None:
     """Route requests to the backend that will answer soonest.
 
@@ -61,11 +63,14 @@ async def _serve(settings: Settings) -> None:
             *(settings.host, router.main.port, settings.admin_host, router.admin.port),
         )
         log.info("Tenants: %s", ", ".join(settings.tenants) or "none, so only engines check keys")
+        if router.picker:
+            kind = "TLS" if settings.picker_tls else "plain gRPC"
+            log.info("Picking endpoints on %s:%d, over %s", settings.host, router.picker.port, kind)
         await signals.get()
         log.info(
             "Draining %d requests; signal again to cut them", router.metrics.stats.open_requests
         )
-        endings = [asyncio.create_task(router.main.drain()), asyncio.create_task(signals.get())]
+        endings = [asyncio.create_task(router.drain()), asyncio.create_task(signals.get())]
         await asyncio.wait(
             endings, timeout=settings.limits.drain_s, return_when=asyncio.FIRST_COMPLETED
         )

@@ -11,12 +11,11 @@ import heapq
 import socket
 import ssl
 import time
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from email.utils import formatdate
 
 from router.client import Response
-from router.log import Warnings, log
+from router.log import Warnings, log_bug
 from router.protocol.errors import ApiError
 from router.proxy.acceptor import PAUSE_S, Acceptor, Take, accept, listen
 from router.proxy.connection import Connection
@@ -209,9 +208,3 @@ class Listener:
                     one.reset()
                 elif not one.exchange and one.idle_s(now) > KEEP_ALIVE_S:
                     one.close()
-
-
-def log_bug(error: BaseException) -> None:
-    """Its message may quote a prompt."""
-    where = "".join(traceback.format_tb(error.__traceback__))
-    log.error("A request failed with %s, which is a bug:\n%s", type(error).__name__, where)

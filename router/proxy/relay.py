@@ -17,9 +17,9 @@ from router.protocol import replies
 from router.protocol.apis import Api
 from router.protocol.errors import ApiError
 from router.proxy.exchange import Exchange
+from router.routing.door import shown_headers
 from router.upstream import Connection, Upstream, end_to_end
 
-REQUEST_ID_HEADER = "x-warmroute-request-id"
 # The headers wait too, so that they name the backend that answers. Then they go, before a proxy
 # in front gives up on them, and the stream can still move.
 HOLD_HEADERS_S = 15.0
@@ -206,10 +206,7 @@ class Relay(Relaying):
 
     def _headers(self, answer: Connection) -> CIMultiDict[str]:
         headers = end_to_end(answer.headers.copy())
-        if answer.status not in (401, 403):
-            headers.update(self._added)
-        elif self._added:  # a prediction tells of others' prompts
-            headers[REQUEST_ID_HEADER] = self._added[REQUEST_ID_HEADER]
+        headers.update(shown_headers(self._added, answer.status))
         return headers
 
     def _send(self, answer: Connection, piece: bytes) -> None:

@@ -1,13 +1,10 @@
 """The main port's routes, and the way of a request. No other path can reach an engine."""
 
-import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
 from router.client import Client, Response, json_response, text_response
-from router.engines.identity import merge_listings
-from router.fleet.fleet import Fleet
 from router.fleet.health import StalledError
 from router.media.frontend import PIXEL_ROUTE, FrontendDecoder
 from router.protocol.apis import (
@@ -15,41 +12,31 @@ from router.protocol.apis import (
     FORM_PASS_THROUGH,
     JSON_PASS_THROUGH,
     REALTIME,
-    STORED_RESPONSE,
     Api,
 )
 from router.protocol.errors import ApiError
 from router.proxy.cors import Cors, is_preflight
 from router.proxy.realtime import Realtime
-from router.proxy.relay import REQUEST_ID_HEADER, AbortedError, Attempt, Relaying
-from router.routing.intake import Body, Intake
+from router.proxy.relay import AbortedError, Attempt, Relaying
+from router.routing.door import STORED, FrontDoor, check_method, route_of
+from router.routing.intake import Body
 from router.routing.plan import Plan
-from router.routing.retries import Retries
-from router.routing.router import Explanation, Router
+from router.routing.router import Explanation
 from router.routing.stats import Trace
-from router.routing.tenants import Tenants
 from router.upstream import UpstreamError
 
-_STORED, _PIXELS = "/v1/responses/{id}", PIXEL_ROUTE + "{token}"
+_PIXELS = PIXEL_ROUTE + "{token}"
 _OWN_PAGES = ("/v1/models", "/health", "/ready")
 
 
 @dataclass(slots=True, kw_only=True)
-class Proxy:
-    tenants: Tenants
-    intake: Intake
-    router: Router
-    retries: Retries
+class Proxy(FrontDoor):
     open_relay: Callable[[Any, Api | None], Relaying]  # for the kind of client that the port has
-    fleet: Fleet
     cors: Cors
     realtime: Realtime
-    refresh_models: Callable[[], Awaitable[None]]
     decoder: FrontendDecoder | None
     is_draining: Callable[[], bool]
     own_via: str  # marks this router's probes, so that it knows one that reaches itself
-    silence_s: float | None
-    reply_headers: bool
 
     async def handle(self, client: Client) -> Response | None:
         """Raises ApiError."""
@@ -67,18 +54,10 @@ class Proxy:
         return reply
 
     async def _dispatch(self, client: Client) -> Response | None:
-        route = path = client.path
-        if path not in APIS and (stored := STORED_RESPONSE.fullmatch(path)):
-            route = _STORED + (stored[2] or "")
-        elif self.decoder and path.startswith(PIXEL_ROUTE):
-            route = _PIXELS
-        if route not in ROUTES or (route == path and "{" in path):  # a pattern is no path
-            raise ApiError(404, "no_route", f"This router does not serve {path[:200]}.")
-        method, handler, _ = ROUTES[route]
-        if client.method != method and (client.method, method) != ("HEAD", "GET"):
-            error = ApiError(405, "no_route", f"This route takes {method}.")
-            raise error.with_header("Allow", method)
-        return await handler(self, client, route)
+        path = client.path
+        route = _PIXELS if self.decoder and path.startswith(PIXEL_ROUTE) else route_of(path)
+        check_method(client.method, path, _METHODS.get(route))
+        return await ROUTES[route][1](self, client, route)
 
     async def forward(self, client: Client, route: str) -> None:
         """The way of a request."""
@@ -86,9 +65,7 @@ class Proxy:
         trace = router.open(route.removesuffix("/cancel"), client.headers)
         body, relay = Body(self.intake.memory), self.open_relay(client, APIS.get(path))
         try:
-            sender = await self.tenants.admit(path, client.headers.copy())  # identify
-            await client.upload(body)
-            job = await self.intake.read(path, body, sender, trace)  # parse and edit
+            job = await self.receive(path, client.headers.copy(), body, client.upload, trace)
             await router.lay_out(job)  # from the memo, or by a render
             while True:
                 plan = await router.plan(job)  # match, choose, and run any earlier stages
@@ -101,9 +78,7 @@ class Proxy:
                 finally:
                     plan.close()  # verify the prediction, and release the load
         except ApiError as error:
-            trace.status, trace.error = error.status, error.reason
-            if self.reply_headers:
-                error.with_header(REQUEST_ID_HEADER, trace.id)
+            self.note_error(trace, error)
             if not (status := await relay.fail(error)):
                 raise
             trace.status = status  # which went out before the error
@@ -114,8 +89,7 @@ class Proxy:
     async def _relay(self, client: Client, plan: Plan, relay: Relaying) -> int:
         """The status that the client got, or 0 if the request is to be sent again."""
         request, health = plan.job.request, plan.rank.health
-        gives_up = functools.partial(self.retries.gives_up, plan)
-        async with health.guard(plan.booking.forecast, gives_up) as plan.waiter:
+        async with self.guard(plan) as plan.waiter:
             try:
                 status, first = await relay.begin(
                     Attempt(
@@ -123,7 +97,7 @@ class Proxy:
                         f"{request.path}?{client.query}" if client.query else request.path,
                         plan.headers(),
                         await plan.body(),
-                        self._headers(plan) if self.reply_headers else {},
+                        self.added_headers(plan),
                         self.silence_s,
                         may_reuse=not request.has_side_effect,  # one may be closing just now
                         may_hold=not request.is_background,
@@ -144,23 +118,14 @@ class Proxy:
         plan.finish()
         return status
 
-    def _headers(self, plan: Plan) -> dict[str, str]:
-        return {
-            "x-warmroute-backend": plan.backend.url,
-            "x-warmroute-cached-tokens": str(plan.predicted_tokens),
-            "x-warmroute-basis": plan.basis,
-            REQUEST_ID_HEADER: plan.job.trace.id,
-        }
-
     async def explain(self, client: Client, path: str) -> Explanation:
         """For the admin port. It takes the same key as the request that it explains."""
         body = Body(self.intake.memory)
         try:
-            sender = await self.tenants.admit(path, client.headers.copy())
-            await client.upload(body)
-            return await self.router.explain(
-                await self.intake.read(path, body, sender, Trace("", path))
+            job = await self.receive(
+                path, client.headers.copy(), body, client.upload, Trace("", path)
             )
+            return await self.router.explain(job)
         finally:
             body.release()
 
@@ -168,13 +133,7 @@ class Proxy:
         await self.realtime.relay(client, route)
 
     async def models(self, client: Client, route: str) -> Response:
-        sender = await self.tenants.admit(route, client.headers.copy())
-        await self.refresh_models()
-        if not any(one.usable for one in self.fleet.backends.values()):
-            raise ApiError(503, "no_backend", "No backend is available.")
-        backends = [one for one in await self.tenants.accepting(sender) if one.usable]
-        listings = [(one.listing, one.identity.cards.keys()) for one in backends]
-        return json_response(merge_listings(listings))
+        return json_response(await self.list_models(client.headers.copy()))
 
     async def health(self, client: Client, route: str) -> Response:
         is_own_probe = client.headers.get("Via", "").startswith(self.own_via)
@@ -183,7 +142,7 @@ class Proxy:
     async def ready(self, client: Client, route: str) -> Response:
         if self.is_draining():
             return text_response(503, "draining\n")
-        if not self.fleet.routes[None].ranks:
+        if not self.is_ready():
             return text_response(503, "no backend is available\n")
         return Response()
 
@@ -197,8 +156,8 @@ class Proxy:
 _TO_OWNER = "Sent to the backend that stores the response."
 ROUTES: dict[str, tuple[str, Callable[..., Awaitable[Response | None]], str]] = {
     **dict.fromkeys(APIS, ("POST", Proxy.forward, "Routed by cache and load.")),
-    _STORED: ("GET", Proxy.forward, _TO_OWNER),
-    _STORED + "/cancel": ("POST", Proxy.forward, _TO_OWNER),
+    STORED: ("GET", Proxy.forward, _TO_OWNER),
+    STORED + "/cancel": ("POST", Proxy.forward, _TO_OWNER),
     **dict.fromkeys(
         JSON_PASS_THROUGH + FORM_PASS_THROUGH, ("POST", Proxy.forward, "Routed by load.")
     ),
@@ -208,3 +167,4 @@ ROUTES: dict[str, tuple[str, Callable[..., Awaitable[Response | None]], str]] = 
     "/ready": ("GET", Proxy.ready, "503 with no backend, or during a drain. Needs no key."),
     _PIXELS: ("GET", Proxy.pixels, "Decoded pixels for engines, with `media_url`. Needs no key."),
 }
+_METHODS = {route: method for route, (method, _, _) in ROUTES.items()}

@@ -130,6 +130,7 @@ class Core:
             prompts[rank.group] = lookup.prompt
         demand = _demand(job, [rank], prompts)
         demand.generates = False
+        self._stats.retries["fallback"] += 1
         booking = self._dispatcher.submit(demand, self._clock())
         assert booking
         plan = self._plan(job, demand, booking)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # A request may itself be what kills an engine, so only this many get to fail on it.
 MAX_FAILURES = 3
 # Reasons for a retry. After the last three, the request has only to be sent in another form.
-BLAMED = ("disconnected", "status", "no_answer")
+BLAMED = ("disconnected", "status", "no_answer", "fallback")
 MENDABLE = ("media_cache", "stage", "pull")
 RETRY_REASONS = ("unreachable", *BLAMED, "stalled", "model_gone", "too_long", "no_route", *MENDABLE)
 

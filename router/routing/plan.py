@@ -103,6 +103,8 @@ class Plan:
 
     def interrupt(self, cause: Fault | ApiError) -> None:
         """Its engine would wait for long for a cache that will not come."""
+        if self.job.gateway:  # which cannot send it again, so a late answer is better than none
+            return
         if self.waiter and not self.status and self.waiter.deadline.when() is None:
             self.interruption = cause
             self.waiter.deadline.reschedule(0)

@@ -60,6 +60,10 @@ class Retries:
         await self._refresh_models(plan.backend)
         self._fleet.note_unlisted(plan.job.request.model, plan.backend, plan.job.refusing_model)
 
+    def after_fallback(self, plan: Plan) -> None:
+        """A gateway has had another backend serve the request, and does not say why."""
+        self._note(plan, Fault(plan.rank, "fallback", "the gateway passed it over"))
+
     def after_error(self, plan: Plan, error: Exception) -> None:
         """Raises ApiError, unless the request may be sent again."""
         if (cause := plan.interruption) and not plan.status:

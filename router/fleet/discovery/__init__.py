@@ -53,6 +53,10 @@ class Discovery:
         return {kind: counts[kind] for kind in KINDS}
 
     @property
+    def is_current(self) -> bool:
+        return all(source.answered.is_set() and not source.error for source in self._sources)
+
+    @property
     def warnings(self) -> list[str]:
         return [f"Discovery fails: {source.error}" for source in self._sources if source.error]
 
@@ -101,13 +105,13 @@ async def discover_once(settings: Settings) -> list[BackendSettings]:
 def _sources(settings: Settings, poll_s: float, errors: Counter[str]) -> list[Source]:
     wanted = settings.discovery
     sources = [Source("dns", partial(dns.watch, one, DNS_POLLS * poll_s)) for one in wanted.dns]
-    if wanted.kubernetes.selector:
+    if wanted.kubernetes.is_on:
         try:
             from router.fleet.discovery.kubernetes import PodWatcher
         except ImportError:
             problem = "discovery.kubernetes needs an extra: pip install 'warmroute[k8s]'"
             raise SetupError(problem) from None
-        sources.append(Source("kubernetes", PodWatcher(wanted.kubernetes, poll_s, errors).watch))
+        sources.append(Source("kubernetes", PodWatcher(settings, poll_s, errors).watch))
     if wanted.file:
         sources.append(Source("file", partial(file.watch, wanted.file, poll_s)))
     return sources

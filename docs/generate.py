@@ -18,7 +18,7 @@ from router.proxy import server as proxy
 from router.settings import MIB, BackendSettings, Settings
 
 PAGE = Path(__file__).with_name("reference.md")
-_OPEN_LABELS = ("backend", "rank", "model", "role")
+_OPEN_LABELS = ("model", "tenant", "backend", "rank", "model", "role")
 
 Row = Sequence[str]
 

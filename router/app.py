@@ -16,6 +16,7 @@ from router.admin.metrics import RouterMetrics
 from router.admin.server import Admin
 from router.admin.state import State
 from router.cache.index import CacheIndex
+from router.fleet.backend import Rank
 from router.fleet.completions import Completions
 from router.fleet.discovery import Discovery
 from router.fleet.drain import Drains
@@ -29,6 +30,7 @@ from router.layout.resolver import Resolver
 from router.media.frontend import FrontendDecoder
 from router.media.store import MediaStore
 from router.policy.dispatcher import Dispatcher
+from router.policy.target import EngineReport
 from router.proxy.cors import Cors
 from router.proxy.listener import Listener, ListenError
 from router.proxy.realtime import Realtime
@@ -39,6 +41,7 @@ from router.routing.door import FrontDoor
 from router.routing.intake import Intake
 from router.routing.keys import Keys
 from router.routing.pulls import PullWatch
+from router.routing.recorder import Recorder
 from router.routing.retries import Retries
 from router.routing.router import Router
 from router.routing.stages import Stages
@@ -105,6 +108,12 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     stack.callback(upstream.keep)
     fleet, dispatcher = Fleet(settings, index), Dispatcher(index, settings.policy)
     core = Core(fleet, index, dispatcher, stats, time.monotonic)
+    recorder = Recorder(settings, fleet, dispatcher.prefill_seconds)
+    stack.callback(asyncio.create_task(recorder.run()).cancel)
+
+    def on_report(rank: Rank, report: EngineReport) -> None:
+        core.report(rank, report)
+        recorder.read_counters(rank)
 
     events, via = event_context(), f"1.1 warmroute-{secrets.token_hex(8)}"
     stack.callback(events.destroy, linger=0)
@@ -116,7 +125,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
         fleet,
         discovery,
         lambda backend: Monitor(
-            backend, fleet, upstream, probe_headers, events, core.report, intervals
+            backend, fleet, upstream, probe_headers, events, on_report, intervals
         ),
         drains,
     )
@@ -142,7 +151,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     completions = Completions(upstream, probe_headers)
     pairs = Pairs(fleet, index, completions, intervals.probe_pull_s)
     pulls = PullWatch(pairs, stats.pulls, intervals.pull_s)
-    router = Router(core, fleet, refresh, resolver, stages, pulls, stored, stats, tracer)
+    router = Router(core, fleet, refresh, resolver, stages, pulls, stored, stats, recorder, tracer)
     warmed, patience_s = stats.warmed_tokens, intervals.stall_s
     warmer = Warmer(fleet, dispatcher, completions, pairs, router.made_room, warmed, patience_s)
     for busy in (pairs, warmer):
@@ -173,11 +182,13 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
         lambda: _main_descriptors(fleet),
     )
 
-    metrics = RouterMetrics(stats, fleet, resolver, dispatcher, intake.memory, decoder, discovery)
+    metrics = RouterMetrics(
+        stats, fleet, resolver, dispatcher, intake.memory, decoder, discovery, recorder
+    )
     warnings = [intake.warnings, *([decoder.warnings] if decoder else [])]
     picker = _wire_picker(settings, proxy, stats)
     warnings += [picker.warnings] if picker else []
-    state = State(fleet, renderers, dispatcher, discovery, stats, warnings)
+    state = State(fleet, renderers, dispatcher, discovery, stats, warnings, recorder)
     names = [*settings.admin_names, settings.admin_host.lower()]
     identify = tenants.identify if settings.tenants else None
     pages = Admin(

@@ -182,6 +182,8 @@ class ModelSettings(Section):
     """Defaults for media processing."""
     prefix_lm: bool = False
     """The model cannot split a media item over steps."""
+    kv_bytes_per_token: int | None = Field(default=None, gt=0)
+    """Turns a forecast's CPU tier into GB. If unset, 128 KiB, or half that in fp8."""
 
 
 class TenantSettings(Section):

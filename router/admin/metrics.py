@@ -10,6 +10,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from router.admin.causes import cause_metrics
 from router.admin.scaling import pools
 from router.cache.backend import SKIP_REASONS
 from router.cache.index import CAUSES
@@ -26,6 +27,7 @@ from router.routing import pulls
 from router.routing.intake import BodyMemory
 from router.routing.job import RETRY_REASONS
 from router.routing.plan import BASES, OUTCOMES
+from router.routing.recorder import Recorder
 from router.routing.stats import BackendStats, Stats
 from router.routing.warming import WAYS
 
@@ -86,10 +88,12 @@ class RouterMetrics(Collector):
     memory: BodyMemory
     decoder: FrontendDecoder | None
     discovery: Discovery
+    recorder: Recorder
 
     def collect(self) -> Iterator[Metric]:
         for part in (self._requests, self._predictions, self._backends, self._layouts, self._media):
             yield from part()
+        yield from cause_metrics(self.recorder)
         yield from self._transfers()
         yield from self._scaling()
 

@@ -32,6 +32,7 @@ ROUTES = {
     "GET /": "The status page.",
     "GET /metrics": "Prometheus metrics.",
     "GET /state": "The fleet and the latest decisions, as JSON.",
+    "GET /insight": "Why tokens were recomputed and what would fix it, as JSON.",
     f"POST {EXPLAIN}/<inference path>": "Where a request would go, and why.",
     "POST /drain": 'Drains the backend `{"url": ...}`, and answers when it may be stopped.',
     "DELETE /drain": "With the same body, puts it back in service.",
@@ -71,6 +72,8 @@ class Admin:
             return Response(body=self._page, headers=self._page_headers)
         if method == "GET" and path == "/state":
             return json_response(self._state.describe(self._tenant(request)))
+        if method == "GET" and path == "/insight":
+            return json_response(self._state.insight(self._tenant(request)))
         if method == "GET" and path == "/metrics":
             return await self._metrics()
         raise ApiError(404, "no_route", f"The admin port has {', '.join(ROUTES)}.")

@@ -1,9 +1,11 @@
-"""The JSON of `GET /state` and `POST /explain`."""
+"""The JSON of `GET /state`, `GET /insight` and `POST /explain`."""
 
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, cast
+
+import msgspec
 
 from router.admin.scaling import pools
 from router.fleet.backend import Backend, Rank
@@ -12,6 +14,7 @@ from router.fleet.fleet import Fleet
 from router.layout.renderers import Renderers
 from router.log import Warnings
 from router.policy.dispatcher import Dispatcher, Offer
+from router.routing.recorder import Recorder
 from router.routing.stats import BackendStats, Stats
 
 Json = dict[str, Any]
@@ -28,6 +31,7 @@ class State:
     discovery: Discovery
     stats: Stats
     warnings: Sequence[Warnings]  # of all but the servers
+    recorder: Recorder
 
     def describe(self, tenant: str | None) -> Json:
         """With a `tenant`, the decisions are that tenant's only."""
@@ -62,6 +66,10 @@ class State:
                 for decision in reversed(trace.decisions)
             ],
         }
+
+    def insight(self, tenant: str | None) -> Any:
+        """Without a tenant it is the operator's view, as `/metrics` is."""
+        return msgspec.to_builtins(self.recorder.report(tenant or None))
 
     def _render_server(self, server: Backend) -> Json:
         lanes = self.renderers.state_of(server)

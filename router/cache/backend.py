@@ -42,6 +42,7 @@ class BackendCache:
         self.capacity_blocks = DEFAULT_CAPACITY_BLOCKS
         self.skipped: Counter[str] = Counter()
         self.adoptions = 0
+        self.evicted_blocks = 0  # ever, by its events
         self.remembered_blocks = 0  # ever credited without an event
         self.history_share = 1.0  # of the capacity, while there are no events: see turnover.py
         self.generation = 0  # grows whenever the credit is dropped
@@ -291,6 +292,7 @@ class BackendCache:
     def _evict(self, hashes: list[EngineHash]) -> None:
         """Empties the list."""
         self._evicted_since_loss += len(hashes)
+        self.evicted_blocks += len(hashes)
         table = self.table
         for chain in table.chains(short_hashes(hashes)):
             while chain:

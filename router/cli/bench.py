@@ -16,6 +16,7 @@ import msgspec
 import uvloop
 from yarl import URL
 
+from router.cli.values import parse_api_key, parse_base_url, parse_output, refuse_overwriting
 from router.tools.loadtest.errors import BenchError
 from router.tools.loadtest.files import RequestFile, Trace, read_file
 from router.tools.loadtest.plan import Concurrency, Load, Plan, Rate, Speed, Target, Workload
@@ -57,20 +58,8 @@ def _each(parse: Callable[[str], Load]) -> Callable[[str], list[Load]]:
     return lambda text: [parse(item) for item in text.split(",")]
 
 
-def _base_url(text: str) -> str:
-    """Takes a base URL with or without `/v1`, as OpenAI clients and vLLM each spell it."""
-    url = URL(text)
-    if url.scheme not in ("http", "https") or not url.host or url.query_string or url.fragment:
-        raise click.BadParameter(f"{text!r} is not a base URL such as http://127.0.0.1:8000")
-    if url.user or url.password:
-        raise click.BadParameter(
-            "a URL goes into the results, so it cannot hold a password; use --api-key"
-        )
-    return str(url).rstrip("/").removesuffix("/v1")
-
-
 def _media_url(text: str) -> str:
-    url = URL(_base_url(text))
+    url = URL(parse_base_url(text))
     if url.scheme != "http" or not url.explicit_port:
         raise click.BadParameter(
             f"{text!r} must be plain HTTP with a port, such as http://10.0.0.5:8900"
@@ -82,22 +71,8 @@ def _target(text: str) -> Target:
     name, equals, address = text.partition("=")
     if not equals or "://" in name:
         name, address = "", text
-    url = _base_url(address)
+    url = parse_base_url(address)
     return Target(name or url.partition("://")[2], url)
-
-
-def _api_key(text: str) -> str:
-    if not (key := text.strip()).isprintable():
-        raise click.BadParameter("the key holds a control character")
-    return key
-
-
-def _output(text: str) -> Path:
-    """Checked now, so that a long run is not lost to a mistyped folder."""
-    path = Path(text)
-    if path.is_dir() or not os.access(path if path.exists() else f"{path.parent}/.", os.W_OK):
-        raise click.BadParameter(f"cannot write a file at {text}")
-    return path
 
 
 def _option(flag: str, metavar: str, kind: Any, text: str, **more: Any) -> Callable[[Any], Any]:
@@ -181,7 +156,7 @@ def _option(flag: str, metavar: str, kind: Any, text: str, **more: Any) -> Calla
 @_option(
     "--api-key",
     "KEY",
-    _api_key,
+    parse_api_key,
     "Sent to every target as a bearer token.",
     envvar="WARMROUTE_BENCH_API_KEY",
     show_envvar=True,
@@ -189,7 +164,7 @@ def _option(flag: str, metavar: str, kind: Any, text: str, **more: Any) -> Calla
 @_option(
     "--backend",
     "URL",
-    _base_url,
+    parse_base_url,
     "An engine whose /health to time. Repeatable.",
     name="backends",
     multiple=True,
@@ -201,8 +176,8 @@ def _option(flag: str, metavar: str, kind: Any, text: str, **more: Any) -> Calla
     "Where engines reach this tester for images.  [default: loopback]",
 )
 @_option("--seed", "N", int, "Decides lengths, popularity and arrival times.", default=0)
-@_option("--json", "FILE", _output, "Write the results as JSON.", name="json_path")
-@_option("--html", "FILE", _output, "Write a report with plots.", name="html_path")
+@_option("--json", "FILE", parse_output, "Write the results as JSON.", name="json_path")
+@_option("--html", "FILE", parse_output, "Write a report with plots.", name="html_path")
 def bench(json_path: Path | None, html_path: Path | None, **options: Any) -> None:
     """Load-test and compare OpenAI-style servers.
 
@@ -213,7 +188,7 @@ def bench(json_path: Path | None, html_path: Path | None, **options: Any) -> Non
     if html_path and not importlib.util.find_spec("matplotlib"):
         raise click.UsageError("--html needs matplotlib: pip install 'warmroute[plots]'")
     workload = None if options["workload"] in NAMES else Path(options["workload"])
-    _refuse_overwriting({"--workload": workload, "--json": json_path, "--html": html_path})
+    refuse_overwriting({"--workload": workload, "--json": json_path, "--html": html_path})
     _allow_many_sockets()
     try:
         plan = _plan(**options)
@@ -231,13 +206,6 @@ def bench(json_path: Path | None, html_path: Path | None, **options: Any) -> Non
         raise click.Abort from None
     if not all(step.succeeded for step in progress.steps):
         raise click.ClickException("a step measured no successful request")
-
-
-def _refuse_overwriting(paths: dict[str, Path | None]) -> None:
-    flags: dict[str, str] = {}
-    for flag, path in paths.items():
-        if path and (earlier := flags.setdefault(os.path.realpath(path), flag)) != flag:
-            raise click.UsageError(f"{earlier} and {flag} name the same file: {path}")
 
 
 def _plan(

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-COMMANDS = ("serve", "demo", "engine", "doctor", "bench")
+COMMANDS = ("serve", "demo", "engine", "doctor", "bench", "analyze")
 
 
 class LazyCommands(click.Group):

@@ -43,6 +43,7 @@ class RankMetrics:
     # Counters of tokens: looked up in the prefix cache, found there, and generated.
     queried: float | None = None
     hit: float = 0.0
+    loaded: float = 0.0  # of the rest: from a tier, or from another engine
     generated: float = 0.0
     deferred: int | None = None  # those of the waiting that wait for a transfer or the like
 
@@ -71,6 +72,7 @@ class CacheConfig:
     prefix_caching: bool
     speculates: bool
     bootstrap: Bootstrap | None = None
+    is_fp8: bool = False
 
 
 class LayoutRoute(NamedTuple):
@@ -118,6 +120,8 @@ class Engine(Protocol):
     SALTS_JSON_ROUTES: bool  # else it takes `cache_salt` only on the generation APIs
     ADVICE: Mapping[str, str]  # a warning with its cure, by topic
     FLAGS: Mapping[str, str]  # the one that gives the best level of "layouts", "cache" and "checks"
+    # For a larger cache: "fp8", "tier" (with {bytes} or {gb}), "pulls"; and "caching", for none.
+    CACHE_FLAGS: Mapping[str, str]
 
     async def version(self, get: Get) -> str | None: ...
     async def fingerprint(self, get: Get, known: Fingerprint | None) -> Fingerprint | None: ...

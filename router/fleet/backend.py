@@ -70,6 +70,7 @@ class Rank(Target):
         if before.queried is not None and (queried := (figures.queried or 0) - before.queried) >= 0:
             hit = max(0.0, figures.hit - before.hit)
             self.counted.update(queried_tokens=int(queried), hit_tokens=int(hit))
+            self.counted["loaded_tokens"] += int(max(0.0, figures.loaded - before.loaded))
             if (written := queried - hit + figures.generated - before.generated) > 0:
                 self.note_written(written)
         if timed := self.timed:
@@ -124,6 +125,7 @@ class Backend:
         self.levels: dict[str, str | None] = dict.fromkeys(LEVELS)  # None until it has shown
         self.missing_routes: dict[str, Breaker] = {}  # by path
         self.max_model_len = math.inf  # also if it does not say
+        self.has_fp8_cache = False
         self.adapters: frozenset[str] = frozenset()
         self.ranks: dict[int, Rank] = {}
         self._index = index

@@ -216,6 +216,7 @@ class Monitor:
             if page is not None:
                 self._take(metrics, asked_at)
             if config:
+                backend.has_fp8_cache = config.is_fp8
                 for rank in backend.ranks.values():
                     for cache in (rank.cache, rank.content_cache):
                         configure_cache(cache, config, max(len(backend.ranks), len(metrics.ranks)))

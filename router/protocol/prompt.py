@@ -25,7 +25,7 @@ MEDIA_KEYS = frozenset(
     {"input_audio"} | {f"{m}_{f}" for m in ("image", "video", "audio") for f in ("url", "embeds")}
 )
 PART_LIST_KEYS = ("content", "output")
-_MAY_BE_MEDIA = MEDIA_KEYS | {"source"}  # the latter of an image in Messages
+MAY_BE_MEDIA = MEDIA_KEYS | {"source"}  # the latter of an image in Messages
 
 _MIN_STEP_BYTES = 128
 _STEPS_PER_TEXT = 32
@@ -34,12 +34,12 @@ _MAX_PART_DEPTH = 4
 _SCHEME_WITHIN_BYTES = 4096
 _REMOTE = re.compile(rb'"\s*(?:https?|file):', re.IGNORECASE)
 # Claude Code puts a hash in this system block, and vLLM drops the block.
-_BILLING = b'"x-anthropic-billing-header'
+BILLING = b'"x-anthropic-billing-header'
 _IMAGE = msgspec.Raw(b'"image"')
 _SPLIT_AT_ONCE_BYTES = 1 << 15
 # Clients add, move or drop these between turns, and no template reads them.
-_NOT_IN_PROMPT = frozenset({"type", "cache_control", "id", "status", "annotations", "citations"})
-_NOT_IN_PROMPT |= {"logprobs", "signature"}
+NOT_IN_PROMPT = frozenset({"type", "cache_control", "id", "status", "annotations", "citations"})
+NOT_IN_PROMPT |= {"logprobs", "signature"}
 _LONG_VALUE_BYTES = 1024
 _MAX_SORTED_BYTES = 1 << 18  # parsing takes up to 30 times as much
 
@@ -176,7 +176,7 @@ def _parts_of(value: msgspec.Raw) -> Iterable[Fields | str | msgspec.Raw]:
     return (split_object(one) if opens_with(one, b"{") else one for one in items)
 
 
-def _is_media(part: Fields) -> bool:
+def is_media(part: Fields) -> bool:
     """A client that dumps its models sends every key, with null in those that it does not use."""
     if "source" in part and "type" in part and part["type"] == _IMAGE:
         return True
@@ -206,16 +206,16 @@ class _Outliner:
             for part in _parts_of(value):
                 if not isinstance(part, dict):
                     self._add_text(memoryview(part.encode() if isinstance(part, str) else part))
-                elif not _MAY_BE_MEDIA.isdisjoint(part) and _is_media(part):
+                elif not MAY_BE_MEDIA.isdisjoint(part) and is_media(part):
                     self._add_media(part)
-                elif "text" not in part or memoryview(part["text"])[: len(_BILLING)] != _BILLING:
+                elif "text" not in part or memoryview(part["text"])[: len(BILLING)] != BILLING:
                     self._add_part(part, depth)
                 self.mark()
         except (ApiError, ValueError, RecursionError):  # it costs affinity, not the answer
             self._add_text(memoryview(value))
 
     def _add_part(self, part: Fields, depth: int) -> None:
-        for key in sorted(part.keys() - _NOT_IN_PROMPT):
+        for key in sorted(part.keys() - NOT_IN_PROMPT):
             text = memoryview(value := part[key])
             if key in PART_LIST_KEYS and is_set(part, key):
                 self.add(value, depth + 1)
@@ -229,7 +229,7 @@ class _Outliner:
     def _add_media(self, part: Fields) -> None:
         """Its name is its identity, if it has one, since that may later come alone."""
         outline, digest = self.outline, 0
-        for key in _MAY_BE_MEDIA.intersection(part):
+        for key in MAY_BE_MEDIA.intersection(part):
             inner = object_of(part, key)
             for value in [inner[x] for x in ("url", "data") if is_set(inner, x)] or [part[key]]:
                 own = xxhash.xxh3_64_intdigest(source := memoryview(value))

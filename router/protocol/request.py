@@ -35,6 +35,7 @@ from router.protocol.prompt import (
     pack_tokens,
     unordered_digest,
 )
+from router.protocol.sketch import Sketch, sketch_request, sketch_tokens
 
 # The first two name hosts for the engine to dial. The third makes it announce blocks twice.
 ENGINE_FIELDS = frozenset({"kv_transfer_params", "ec_transfer_params", "kv_cache_report_mode"})
@@ -122,6 +123,7 @@ class Request:
     own_layout: Layout | None = None  # of a prompt that is token ids already
     edited_body: bytes | None = None
     draft: Draft | None = None
+    sketch: Sketch | None = None
     _outline: Outline | None = None
 
     def outline(self) -> Outline:
@@ -144,6 +146,13 @@ class Request:
                 leading_bytes,
             )
         return self._outline
+
+    def make_sketch(self, fields: Fields) -> None:
+        """From its fields, which it may have dropped. A batch or a continuation gets none."""
+        if self.path not in APIS or self.prompts > 1 or self.stored_id:
+            return
+        layout = self.own_layout
+        self.sketch = sketch_tokens(layout.tokens) if layout else sketch_request(self.path, fields)
 
     def drop_body(self) -> None:
         self.fields = {}

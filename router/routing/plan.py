@@ -33,6 +33,9 @@ class Observer:
     def began(self, plan: "Plan", piece: bytes) -> None:
         """With the first piece of a reply that has the status 200."""
 
+    def served(self, plan: "Plan", usage: Usage | None, decision: Decision) -> None:
+        """Once for each request, by the engine that computed its prompt."""
+
     def contradicted(self, plan: "Plan") -> None:
         """The reply shows that the request's layout may be wrong."""
 
@@ -218,6 +221,8 @@ class Plan:
             self._observer.made_room()
         self._stats.backends[self.backend.url].outcomes[self.outcome] += 1
         job.trace.decisions.append(decision)
+        if served and (self.is_checked or not job.api):
+            self._observer.served(self, usage, decision)
         if render and self.outcome == "ok":
             render.when_done(render.blame_if_rejected)
         if self.follow_up:

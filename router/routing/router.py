@@ -16,12 +16,14 @@ from router.log import log, request_id
 from router.policy.dispatcher import Offer
 from router.protocol.apis import RESPONSES
 from router.protocol.errors import ApiError
+from router.protocol.replies import Usage
 from router.routing.core import Core
 from router.routing.job import Job
 from router.routing.plan import Observer, Plan
 from router.routing.pulls import PullWatch
+from router.routing.recorder import Recorder
 from router.routing.stages import Stages
-from router.routing.stats import Stats, Trace, Tracer
+from router.routing.stats import Decision, Stats, Trace, Tracer
 from router.routing.stored import StoredResponses
 
 _PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII).fullmatch
@@ -41,6 +43,7 @@ class Router(Observer):
         pulls: PullWatch,
         stored: StoredResponses,
         stats: Stats,
+        recorder: Recorder,
         tracer: Tracer | None,
     ) -> None:
         core.observer = self
@@ -52,6 +55,7 @@ class Router(Observer):
         self._pulls = pulls
         self._stored = stored
         self._stats = stats
+        self._recorder = recorder
         self._tracer = tracer
         self._id_prefix, self._numbers = secrets.token_hex(4), count(1)
         self._held: dict[Job, asyncio.Future[Plan | None]] = {}
@@ -209,6 +213,7 @@ class Router(Observer):
 
     def began(self, plan: Plan, piece: bytes) -> None:
         job, backend = plan.job, plan.backend
+        self._recorder.keep_body(job)
         if job.api is RESPONSES:
             self._stored.note(job.request.scope, piece, backend.url)
         if job.render and job.render.has_new_urls:
@@ -217,6 +222,9 @@ class Router(Observer):
             backend.warnings.pop("embeddings", None)
         if "mm_processor_kwargs" in job.request.fields:
             backend.warnings.pop("processor fields", None)
+
+    def served(self, plan: Plan, usage: Usage | None, decision: Decision) -> None:
+        self._recorder.note(plan, usage, decision)
 
     def contradicted(self, plan: Plan) -> None:
         self._resolver.memo.forget(plan.rank.group, plan.job.request.key)

@@ -117,6 +117,7 @@ def main() -> None:
             result = read_request(path, source.read(body_bytes), caller)
             edited = result.edited_body or b""
             result.outline()
+            result.make_sketch(result.fields)
             result.drop_body()
         except ApiError as error:
             result = error.with_traceback(None)

@@ -35,6 +35,9 @@ def check_tables(output):
             assert predicted == actual
             seen.add(visit)
     assert re.search(r"warmroute +8 of 12", output)
+    assert re.search(r"1\. Keep the system prompt constant.*\n +messages\[0\] \(system\)", output)
+    before, after = map(int, re.findall(r"(?:requests|more) had (\d+)%", output))
+    assert before < 5 and after > 70
     assert [row[-1] for row in ours] == [row[-1] for row in round_robin]
     return {row[0]: row[-1] for row in ours}
 

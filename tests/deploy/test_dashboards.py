@@ -75,6 +75,8 @@ async def serve_usual_traffic(routers):
             chat([picture, text_part("What is this?")]),
             chat([picture, text_part("And now?")]),
             chat(words(100), stream=True),
+            chat(f"At noon: {document}"),
+            chat(f"At dusk: {document}"),
         ):
             assert (await router.post(body | {"max_tokens": 4})).status == 200
 
@@ -138,6 +140,7 @@ async def test_every_query_gives_figures(
 
     await serve_usual_traffic([*replicas, troubled])
     await overload(replicas[0], prometheus)
+    await replicas[0].post(chat(words(3000, "d0"), max_tokens=1))  # which was evicted meanwhile
     await break_things(troubled, mocks)
     listing.write_text("[")
     await eventually(lambda: replicas[0].metric("discovery_errors_total"))
@@ -177,13 +180,15 @@ async def test_hit_rates_are_those_that_clients_saw(start_engine, start_router, 
         "Hit rate of all requests, beside the engines': engines": 2 / 4 * hit,
         "Where hits are lost: policy": 1 / 4 * hit,
         "Where hits are lost: index": 0,
+        "Hit rate with more cache: {{model}} {{multiple}}x": [2 / 4 * hit] * 6,
         "Verified: Verified": 1,
         "Exact predictions right: Exact predictions right": 1,
         "Backends up: Backends up": 2,
     }
     for name, value in expected.items():
         query = filled(QUERIES[name], job="routers", engine_job="engines")
-        assert await prometheus.now(query) == [pytest.approx(value, abs=0.001)], name
+        values = value if isinstance(value, list) else [value]
+        assert await prometheus.now(query) == pytest.approx(values, abs=0.001), name
 
     choices = {"job": ["routers"], "engine_job": ["engines"], "namespace": []}
     choices["backend"] = sorted(engine.url for engine in engines)

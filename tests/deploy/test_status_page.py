@@ -1,13 +1,16 @@
 """The status page in headless Chromium. A test fails on any script error or outside request."""
 
+import asyncio
 import json
 import re
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from click.testing import CliRunner
 from playwright.async_api import async_playwright, expect
 
+from router.cli.analyze import analyze
 from tests.deploy.tools import program
 from tests.support.prompts import API_PATHS, MODEL, chat, words
 from tests.support.replies import answer
@@ -25,13 +28,13 @@ async def open_page(stack):
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program("chromium"))
 
-        async def open_at(url, **options):
+        async def open_at(url, table="#backends", **options):
             page = await browser.new_page(**options)
             page.on("pageerror", problems.append)
             page.on("request", lambda one: one.url.startswith(url) or problems.append(one.url))
             page.on("console", lambda one: "Failed to load" in one.text or problems.append(one))
             await page.goto(url)
-            await expect(page.locator("#backends")).to_contain_text("Backend")
+            await expect(page.locator(f"{table} th").first).to_be_visible()
             return page
 
         yield open_at
@@ -81,6 +84,60 @@ async def test_figures_follow_the_traffic(start_engine, start_router, open_page)
             *("0", "0", "0", "0%", str(hit), "1", f"{hit / tokens:.0%}"),
         ]
     )
+
+
+async def test_it_opens_with_the_three_changes_that_save_the_most(
+    start_engine, start_router, open_page
+):
+    tenants = {name: {"api_key": f"key-{name}"} for name in ("stamps", "reads", "salts")}
+    router = await start_router(await start_engine(num_gpu_blocks=256), tenants=tenants)
+    page = await open_page(router.admin_url)
+    await expect(page.locator("#advice")).to_have_text("No request yet.")
+    traffic = {
+        "stamps": [chat(f"{words(160, 'top')} at {n:04} {words(1000)}") for n in range(9)],
+        "reads": [chat(words(600, f"d{number}x")) for number in [*range(8)] * 2],
+        "salts": [chat(words(400), cache_salt=salt) for salt in "abc"],
+    }
+    for name, bodies in traffic.items():
+        for body in bodies:
+            await router.post(body | {"max_tokens": 1}, headers={"x-api-key": f"key-{name}"})
+
+    cards = page.locator("main section").first.locator("li")
+    await expect(cards.locator("code")).to_have_text(
+        ["messages[0] (user)", "--kv-cache-dtype fp8", "cache_salt"]
+    )
+    await expect(cards.last).to_contain_text("800 tokens")
+    await expect(cards.first).to_contain_text("tenant stamps")
+    evicted = await router.metric("recomputed_tokens_total", cause="evicted")
+    await expect(row(page, "#causes", "Evicted")).to_contain_text(f"{evicted:,.0f}")
+    await expect(page.locator("#evicted")).to_contain_text("Evicted how long before")
+    await expect(cells(page, "#changes", "stamps")).to_contain_text(["messages[0] (user)", "160"])
+    await expect(page.locator("#tenants tbody tr")).to_have_count(3)
+    await expect(page.locator(".marks li")).to_contain_text(
+        ["today", "twice the replicas", "an fp8 cache", "a CPU tier of 1.1 GB"]
+    )
+    today, doubled = [await dot.bounding_box() for dot in await page.locator(".canvas .dot").all()]
+    assert doubled["x"] > today["x"] and doubled["y"] < today["y"]
+
+    await page.get_by_label("API key").fill("key-salts")
+    await expect(cards.locator("code")).to_have_text(["cache_salt"])
+    await expect(page.locator("main")).not_to_contain_text("stamps")
+
+
+async def test_the_report_of_a_file_stands_alone_and_keeps_markup_as_text(tmp_path, open_page):
+    file, out = tmp_path / "<i>.jsonl", tmp_path / "report.html"
+    bodies = [chat(f"at {number:04} {words(400)}", model=MARKUP) for number in range(5)]
+    file.write_text("\n".join(map(json.dumps, bodies)))
+    result = await asyncio.to_thread(CliRunner().invoke, analyze, [str(file), "--html", str(out)])
+    assert result.exit_code == 0
+
+    page = await open_page(out.as_uri(), "#causes", viewport={"width": 360, "height": 700})
+
+    await expect(page.locator("#summary")).to_contain_text("<i>.jsonl · 5 requests")
+    await expect(page.locator("#advice li")).to_contain_text([f"{MARKUP}"])
+    await expect(page.locator("#curves .rate")).to_have_attribute("d", re.compile(r"^M0 .*L100 "))
+    await expect(page.locator("img, i")).to_have_count(0)
+    assert await page.evaluate("document.documentElement.scrollWidth") == 360
 
 
 async def test_load_and_trouble_show(start_backend, start_router, open_page):

@@ -2,6 +2,7 @@
 
 const NOTHING = "–";
 const UNKNOWN = "unknown";
+const SVG = "http://www.w3.org/2000/svg";
 const byId = (id) => document.getElementById(id);
 
 function element(tag, classes, ...children) {
@@ -21,6 +22,13 @@ function meter(share, color, label) {
   const filled = span(color);
   filled.style.width = `${100 * Math.min(1, share ?? 0)}%`;
   return span("", span("meter", filled), label);
+}
+
+function line(classes, steps) {
+  const path = document.createElementNS(SVG, "path");
+  path.setAttribute("class", classes);
+  path.setAttribute("d", steps);
+  return path;
 }
 
 /** A column is `{ title, cell, classes, help }`, where `cell` makes a row's content. */

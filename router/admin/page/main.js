@@ -19,7 +19,8 @@ function askForKey() {
   fillTable(byId("decisions"), DECISION_COLUMNS, [], advice);
 }
 
-function draw(state) {
+function draw(state, insight) {
+  if (insight) drawInsight(insight, `in the last ${duration(insight.seconds)}`);
   const period = readings.period();
   drawHealth(state);
   drawWarnings(state);
@@ -33,10 +34,10 @@ function draw(state) {
   offerSample(firstModel);
 }
 
-async function readState() {
+async function read(route) {
   try {
     const signal = AbortSignal.timeout(PATIENCE_MS);
-    const reply = await fetch("state", { cache: "no-store", headers: { ...credentials() }, signal });
+    const reply = await fetch(route, { cache: "no-store", headers: { ...credentials() }, signal });
     return reply.ok ? await reply.json() : null;
   } catch {
     return null;
@@ -44,14 +45,14 @@ async function readState() {
 }
 
 async function refresh() {
-  const state = await readState();
+  const [state, insight] = await Promise.all([read("state"), read("insight")]);
   document.body.classList.toggle("stale", !state);
   if (!state) return showHealth(`No answer from the router since ${heardAt.toLocaleTimeString()}`, "bad");
   heardAt = new Date();
   readings.add(state, performance.now() / 1000);
   if (isPaused) showHealth("Paused", "faint");
   else if (isSelecting()) showHealth("Paused while text is selected", "faint");
-  else draw(state);
+  else draw(state, insight);
 }
 
 function poll() {

@@ -89,20 +89,13 @@ function drawFigures(state, { seconds, perSecond, totals }) {
   );
 }
 
-function line(classes, steps) {
-  const path = document.createElementNS("http://www.w3.org/2000/svg", "path");
-  path.setAttribute("class", classes);
-  path.setAttribute("d", steps);
-  return path;
-}
-
-function drawChart(points) {
-  const seconds = Math.max(30, points[0].age);
+function drawChart(readings) {
+  const seconds = Math.max(30, readings[0].age);
   const steps = (hit) =>
-    points.map((point, index) => {
+    readings.map((point, index) => {
       if (point[hit] === null) return "";
       const place = `${100 - (100 * point.age) / seconds} ${100 - 100 * Math.min(1, point[hit])}`;
-      return (points[index - 1]?.[hit] ?? null) === null ? `M${place}h0` : `L${place}`;
+      return (readings[index - 1]?.[hit] ?? null) === null ? `M${place}h0` : `L${place}`;
     });
   const curves = ["best", "actual", "predicted"].map((hit) => line(hit, steps(hit).join("")));
   byId("chart").replaceChildren(line("grid", "M0 0h100M0 50h100M0 100h100"), ...curves);

@@ -38,6 +38,11 @@ FLAGS: Mapping[str, str] = {
     """"replay_endpoint": "tcp://*:5657"}'""",
     "checks": "--enable-cache-report",
 }
+CACHE_FLAGS: Mapping[str, str] = {
+    "fp8": "--kv-cache-dtype fp8_e4m3",
+    "tier": "--enable-hierarchical-cache --hicache-size {gb}",
+    "caching": "--disable-radix-cache",
+}
 _SAME_SETUP = "give the replicas of a model the same SGLang version, tokenizer and chat template"
 _NO_ENCODERS = "is SGLang, whose encoders this router does not use: take the role encode away."
 # The starts of headers that replace fields which the router refuses or sets, or name a cache peer.

@@ -62,6 +62,7 @@ class _ServerInfo(msgspec.Struct):
     dp_size: _Ranks = 1
     attn_dp_size: _Ranks | None = None
     disable_radix_cache: bool = False
+    kv_cache_dtype: str | None = None
     speculative_algorithm: str | None = None
     disaggregation_mode: str | None = None
     disaggregation_bootstrap_port: _Port | None = None
@@ -136,6 +137,7 @@ def parse_cache_config(page: bytes) -> CacheConfig | None:
         prefix_caching=not info.disable_radix_cache,
         speculates=bool(info.speculative_algorithm),
         bootstrap=Bootstrap(role, fields) if role in ("prefill", "decode") else None,
+        is_fp8=(info.kv_cache_dtype or "").startswith("fp8"),
     )
 
 

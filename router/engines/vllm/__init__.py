@@ -38,6 +38,13 @@ FLAGS: Mapping[str, str] = {
     """"replay_endpoint": "tcp://*:5657"}'""",
     "checks": "--enable-prompt-tokens-details",
 }
+CACHE_FLAGS: Mapping[str, str] = {
+    "fp8": "--kv-cache-dtype fp8",
+    "tier": """--kv-transfer-config '{{"kv_connector": "OffloadingConnector", "kv_role": """
+    """"kv_both", "kv_connector_extra_config": {{"cpu_bytes_to_use": {bytes}}}}}'""",
+    "pulls": "--kv-transfer-config",
+    "caching": "--no-enable-prefix-caching",
+}
 _SAME_SETUP = (
     "give the render servers and the engines the same vLLM version, --model string, chat template "
     "and media settings"

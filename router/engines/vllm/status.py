@@ -23,6 +23,11 @@ from router.engines.base import (
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 _ANY_HOST = re.compile(r"tcp://(?:(\*|0\.0\.0\.0)|\[?::\]?):(\d+)")
 _MAX_REQUESTS = 1 << 30
+_TOKEN_COUNTERS = {
+    "queried": b"vllm:prefix_cache_queries_total",
+    "hit": b"vllm:prefix_cache_hits_total",
+    "loaded": b"vllm:external_prefix_cache_hits_total",
+}
 _RUST = "-rust"
 _OPEN_IT = "Open that port, and publish it under the same number if the engine is in a container."
 _SPELL_IT = (
@@ -150,10 +155,9 @@ def parse_metrics(page: bytes) -> EngineMetrics:
     for labels, value in _samples(page, b"vllm:generation_tokens_total"):
         rank(labels).progress += value
         rank(labels).generated = value
-    for labels, value in _samples(page, b"vllm:prefix_cache_queries_total"):
-        rank(labels).queried = value
-    for labels, value in _samples(page, b"vllm:prefix_cache_hits_total"):
-        rank(labels).hit = value
+    for figure, name in _TOKEN_COUNTERS.items():
+        for labels, value in _samples(page, name):
+            setattr(rank(labels), figure, value)
     for labels, value in _samples(page, b"vllm:engine_sleep_state", sleep_state="awake"):
         rank(labels).awake = bool(value)
     for _, value in _samples(page, b"process_start_time_seconds"):
@@ -182,6 +186,7 @@ def parse_cache_config(page: bytes) -> CacheConfig | None:
             prefix_caching=labels.get("enable_prefix_caching") != "False",
             # The Rust frontend has the other counters of speculation in any case.
             speculates=b"\nvllm:spec_decode_num_accepted_tokens_per_pos" in page,
+            is_fp8=labels.get("cache_dtype", "").startswith("fp8"),
         )
     return None
 

@@ -12,9 +12,19 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from router.insight.report import Report
 from router.protocol.apis import CHAT
+from router.tools.analysis.terminal import print_advice
 from router.tools.demo.children import Child, free_ports, running
-from router.tools.demo.traffic import PICTURES, QUESTIONS, Answer, ask, questions
+from router.tools.demo.traffic import (
+    PICTURES,
+    QUESTIONS,
+    SUMS,
+    Answer,
+    ask,
+    questions,
+    stamped_questions,
+)
 
 ROUTERS = {"warmroute": [], "round-robin": ["--policy", "round-robin"]}
 
@@ -56,10 +66,12 @@ async def show(model: str, simulated: bool, keep_running: bool) -> None:
             runs[router.name] = await _ask_all(console, session, router, model)
             console.print(_answers_table(router.name, runs[router.name], engines))
         console.print(_summary_table(runs))
+        admin_url = f"http://127.0.0.1:{admin_ports[routers[0].name]}"
+        await _show_a_finding(console, session, routers[0].url, admin_url, model)
         if simulated:
             console.print("Simulated: the answers are filler and the times come from a model.")
         if keep_running:
-            _print_invitation(console, model, routers[0].url, admin_ports[routers[0].name])
+            _print_invitation(console, model, routers[0].url, admin_url)
             await _until_one_exits([*engines, *routers])
 
 
@@ -73,6 +85,27 @@ async def _ask_all(
             status.update(f"{router.name}: question {number} of {len(planned)}")
             answers.append(await ask(session, router.url, question))
     return answers
+
+
+async def _show_a_finding(
+    console: Console, session: aiohttp.ClientSession, url: str, admin_url: str, model: str
+) -> None:
+    async def hit_rate(is_time_first: bool) -> float:
+        with console.status("Asking"):
+            planned = stamped_questions(model, is_time_first)
+            return _cached_share([await ask(session, url, question) for question in planned])
+
+    console.print("\nAn application that opens its system prompt with the time", style="bold")
+    rate = await hit_rate(is_time_first=True)
+    console.print(f"{SUMS} requests had {rate:.0%} of their tokens cached. The router advises:\n")
+    async with session.get(f"{admin_url}/insight") as reply:
+        print_advice(console, msgspec.json.decode(await reply.read(), type=Report).advice)
+    rate = await hit_rate(is_time_first=False)
+    console.print(f"\nWith the time behind the question, {SUMS} more had {rate:.0%} cached.\n")
+
+
+def _cached_share(answers: Sequence[Answer]) -> float:
+    return sum(one.cached_tokens for one in answers) / sum(one.prompt_tokens for one in answers)
 
 
 def _table(title: str, left: Sequence[str], right: Sequence[str]) -> Table:
@@ -117,19 +150,21 @@ def _summary_table(runs: dict[str, list[Answer]]) -> Table:
         table.add_row(
             name,
             f"{sum(map(bool, cached))} of {len(answers)}",
-            f"{sum(cached) / sum(answer.prompt_tokens for answer in answers):.0%}",
+            f"{_cached_share(answers):.0%}",
             f"{mean(answer.ttft_s for answer in answers) * 1000:.0f}",
         )
     return table
 
 
-def _print_invitation(console: Console, model: str, url: str, admin_port: str) -> None:
+def _print_invitation(console: Console, model: str, url: str, admin_url: str) -> None:
     text = "I am new to serving language models, so tell me in one short sentence what a cache is."
     body = {"model": model, "messages": [{"role": "user", "content": text}], "max_tokens": 32}
     curl = ["curl", "-i", url + CHAT.path, "-H", "Content-Type: application/json"]
     console.print("\nSend this twice, and watch the x-warmroute-cached-tokens header:\n")
     console.print(shlex.join([*curl, "-d", msgspec.json.encode(body).decode()]), soft_wrap=True)
-    console.print(f"\nThe router's state is at http://127.0.0.1:{admin_port}/state")
+    console.print(
+        f"\nThe status page is at {admin_url}, and its JSON at {admin_url}/state", soft_wrap=True
+    )
     console.print("Press Ctrl-C to stop.")
 
 

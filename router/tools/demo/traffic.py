@@ -3,6 +3,7 @@
 import base64
 import io
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from random import Random
@@ -29,6 +30,10 @@ QUESTIONS = {
     "word": "What word is written? Answer in one word.",
 }
 MAX_TOKENS = 5
+RULES = " ".join(
+    f"Rule {number}: answer briefly, and say so if you are not sure." for number in range(1, 41)
+)
+SUMS = 6
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,18 @@ def questions(model: str, run: str) -> list[Question]:
     ]
 
 
+def stamped_questions(model: str, is_time_first: bool) -> list[Question]:
+    """From an application that tells the model the time, before its rules or after its question."""
+    made = []
+    for number in range(SUMS):
+        clock, text = f"It is 09:{10 + number}.", f"What is {number} and {number}?"
+        system, user = (f"{clock} {RULES}", text) if is_time_first else (RULES, f"{text} {clock}")
+        said = {"system": system, "user": user}
+        messages = [{"role": x, "content": [{"type": "text", "text": said[x]}]} for x in said]
+        made.append(Question(text, _encode(model, messages)))
+    return made
+
+
 def _data_url(word: str, run: str) -> str:
     colour, sides = PICTURES[word]
     image = Image.new("RGB", (1024, 1024), "white")
@@ -79,10 +96,14 @@ def _data_url(word: str, run: str) -> str:
 
 def _body(model: str, url: str, text: str) -> bytes:
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}]
+    return _encode(model, [{"role": "user", "content": content}])
+
+
+def _encode(model: str, messages: Sequence[object]) -> bytes:
     return msgspec.json.encode(
         {
             "model": model,
-            "messages": [{"role": "user", "content": content}],
+            "messages": messages,
             "max_tokens": MAX_TOKENS,
             "temperature": 0,
             "stream": True,

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
@@ -13,8 +13,6 @@ from router.protocol.apis import CHAT, COMPLETIONS
 from router.tools.loadtest.errors import BenchError
 from router.tools.loadtest.workloads import Text, Turn, scaled
 
-S = TypeVar("S")
-T = TypeVar("T")
 _Entry = dict[str, Any]
 
 TRACE_BLOCK_TOKENS = 512
@@ -42,7 +40,7 @@ class RequestFile:
     requests: tuple[Request, ...]
 
 
-class _TraceLine(msgspec.Struct):
+class TraceLine(msgspec.Struct):
     timestamp: float
     input_length: Annotated[int, msgspec.Meta(ge=1)]
     output_length: Annotated[int, msgspec.Meta(ge=0)]
@@ -64,20 +62,20 @@ class _Body(msgspec.Struct):
 
 def read_file(path: Path, scale: float = 1.0) -> Trace | RequestFile:
     """The first line says which kind of file this is. `scale` resizes only a trace."""
-    entries = _read_entries(path)
-    if next(iter(entries.values())).keys() & {"hash_ids", "input_length"}:
-        return _trace(path, entries, scale)
-    return RequestFile(path.name, tuple(_parse_each(path, entries, _parse_request).values()))
+    lines = [line for _, line, _ in read_lines(path)]
+    if requests := tuple(line for line in lines if isinstance(line, Request)):
+        return RequestFile(path.name, requests)
+    return _trace(path, [line for line in lines if isinstance(line, TraceLine)], scale)
 
 
 def read_trace(path: Path, scale: float = 1.0) -> Trace:
-    return _trace(path, _read_entries(path), scale)
+    lines = [line for _, line, _ in read_lines(path, _parse_trace_line)]
+    return _trace(path, [line for line in lines if isinstance(line, TraceLine)], scale)
 
 
-def _trace(path: Path, entries: dict[int, _Entry], scale: float) -> Trace:
+def _trace(path: Path, lines: list[TraceLine], scale: float) -> Trace:
     """Each hash id becomes a text segment, so prompts share exactly the prefixes that it says."""
-    parsed = _parse_each(path, entries, _parse_trace_line)
-    lines = sorted(parsed.values(), key=lambda line: line.timestamp)
+    lines.sort(key=lambda line: line.timestamp)
     return Trace(
         path.name,
         scale,
@@ -86,28 +84,30 @@ def _trace(path: Path, entries: dict[int, _Entry], scale: float) -> Trace:
     )
 
 
-def _read_entries(path: Path) -> dict[int, _Entry]:
-    """By line number."""
+def read_lines(
+    path: Path, parse: Callable[[_Entry], TraceLine | Request] | None = None
+) -> Iterator[tuple[int, TraceLine | Request, int]]:
+    """One at a time and all of one kind, each between its number and its length in bytes."""
+    is_empty = True
     try:
         with path.open(encoding="utf-8-sig") as file:
-            lines = {number: line for number, line in enumerate(file, start=1) if line.strip()}
+            for number, line in enumerate(file, start=1):
+                if not line.strip():
+                    continue
+                try:
+                    entry, is_empty = _json_object(line), False
+                    is_trace = entry.keys() & {"hash_ids", "input_length"}
+                    parse = parse or (_parse_trace_line if is_trace else _parse_request)
+                    parsed = parse(entry)
+                except (ValueError, RecursionError) as error:
+                    raise BenchError(f"{path}, line {number}: {error}") from error
+                yield number, parsed, len(line.encode())
     except UnicodeDecodeError as error:
         raise BenchError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except OSError as error:
         raise BenchError(f"cannot read {path}: {error.strerror}") from error
-    if not lines:
+    if is_empty:
         raise BenchError(f"{path} holds no requests")
-    return _parse_each(path, lines, _json_object)
-
-
-def _parse_each(path: Path, lines: dict[int, S], parse: Callable[[S], T]) -> dict[int, T]:
-    parsed = {}
-    for number, line in lines.items():
-        try:
-            parsed[number] = parse(line)
-        except (ValueError, RecursionError) as error:
-            raise BenchError(f"{path}, line {number}: {error}") from error
-    return parsed
 
 
 def _json_object(line: str) -> _Entry:
@@ -126,8 +126,8 @@ def _fault(line: str, error: msgspec.DecodeError) -> str:
     return str(error)
 
 
-def _parse_trace_line(entry: _Entry) -> _TraceLine:
-    line = msgspec.convert(entry, _TraceLine, strict=False)
+def _parse_trace_line(entry: _Entry) -> TraceLine:
+    line = msgspec.convert(entry, TraceLine, strict=False)
     if not math.isfinite(line.timestamp):
         raise ValueError(f"`timestamp` must be a number of milliseconds, not {line.timestamp}")
     blocks = math.ceil(line.input_length / TRACE_BLOCK_TOKENS)
@@ -139,7 +139,7 @@ def _parse_trace_line(entry: _Entry) -> _TraceLine:
     return line
 
 
-def _trace_turn(line: _TraceLine, scale: float) -> Turn:
+def _trace_turn(line: TraceLine, scale: float) -> Turn:
     starts = range(0, line.input_length, TRACE_BLOCK_TOKENS)
     prompt = tuple(
         Text(block, scaled(min(TRACE_BLOCK_TOKENS, line.input_length - start), scale))

@@ -1,0 +1,1 @@
+"""`warmroute analyze`: the report of the status page, from a file and with no fleet."""

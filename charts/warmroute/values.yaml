@@ -66,6 +66,23 @@ discovery:
   namespace: ""  # by default, the release's
   port: 8000
 
+# Makes the routers the endpoint picker of an InferencePool. See docs/gateway.md.
+picker:
+  enabled: false
+  port: 9002
+  # Gateways expect TLS. The certificate is self-signed, unless there is secrets.tls.
+  tls: true
+  # The Gateway that sends the requests. Its namespace is by default the release's.
+  gateway: {name: "", namespace: ""}
+  # A pool of yours to follow. Without it, the chart makes a pool of the pods that `discovery`
+  # names, and a route to it, with the three values below.
+  existingPool: ""
+  hostnames: []
+  # For a whole reply, where 0s is none. Make it "" for a gateway that takes no timeouts.
+  timeout: 0s
+  # While no router is ready, the gateway picks by itself. It cannot go with tenants.
+  failOpen: false
+
 # Each is the {name, key} of a Secret that you made. The chart never holds a key.
 secrets:
   backendApiKey: {}  # given to routers, engines and render servers; needs `tenants`
@@ -162,8 +179,10 @@ render:
 # Closes the admin port, and the chart's engines and render servers. The lists hold NetworkPolicy peers.
 networkPolicy:
   enabled: true
-  # Who may reach the Service. Empty means anyone.
+  # Who may reach the Service. Empty means anyone, or with picker.enabled nobody.
   clients: []
+  # Who may reach the picker and the engines' HTTP port. Empty means the pods of picker.gateway.
+  gateways: []
   # Who may reach the admin port, and the engines' metrics. Empty means nobody.
   monitoring:
     - namespaceSelector:

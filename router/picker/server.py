@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import datetime
+import math
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -15,6 +16,7 @@ from envoy.service.ext_proc.v3 import external_processor_pb2_grpc as ext_proc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from router.engines.base import bracketed
+from router.fleet.membership import FIRST_PROBES_S
 from router.picker.endpoints import why_unfit
 from router.picker.exchange import Picker
 from router.picker.stream import ClosedError, Stream
@@ -25,6 +27,8 @@ READINESS = ("", "readiness", "envoy.service.ext_proc.v3.ExternalProcessor", "in
 # A gateway cannot fail open once it has sent a body. So a drain takes new requests until none has
 # come for QUIET_S, which shows that the gateways have heard, but for at most NOTICE_S.
 QUIET_S, NOTICE_S = 1.0, 30.0
+# It stays ready for so long without a usable backend, since one that has just joined is not yet.
+PATIENCE_S = FIRST_PROBES_S
 _LOOK_S = 0.1
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # else a second router would share the port without a word
@@ -49,7 +53,7 @@ class PickerServer:
         self._is_ready: bool | None = None
         self._is_draining = False
         self._open: set[asyncio.Task[Any] | None] = set()
-        self._asked_at = -QUIET_S
+        self._asked_at = self._ready_at = -math.inf
 
     @contextlib.asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:
@@ -122,7 +126,11 @@ class PickerServer:
         for backend in self._picker.fleet.backends.values():
             problem = why_unfit(backend)
             backend.warnings.warn("gateway", problem or "", bool(problem))
-        if (is_ready := self._picker.is_ready() and not self._is_draining) != self._is_ready:
+        now = time.monotonic()
+        if self._picker.is_ready():
+            self._ready_at = now
+        is_ready = now <= self._ready_at + PATIENCE_S and not self._is_draining
+        if is_ready != self._is_ready:
             self._is_ready, statuses = is_ready, health_pb2.HealthCheckResponse
             for name in READINESS:
                 await self._health.set(name, statuses.SERVING if is_ready else statuses.NOT_SERVING)

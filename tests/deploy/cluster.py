@@ -131,12 +131,13 @@ class Cluster:
         """A stand-in for an operator's resource. Only its metadata is checked."""
         plural = f"{kind.lower()}s"
         anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+        approval = {"api-approved.kubernetes.io": "unapproved, a stand-in"}  # for k8s.io groups
         version = {"name": "v1", "served": True, "storage": True}
         self.create(
             {
                 "apiVersion": "apiextensions.k8s.io/v1",
                 "kind": "CustomResourceDefinition",
-                "metadata": {"name": f"{plural}.{group}"},
+                "metadata": {"name": f"{plural}.{group}", "annotations": approval},
                 "spec": {
                     "group": group,
                     "scope": "Namespaced",

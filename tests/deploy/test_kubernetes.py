@@ -10,6 +10,7 @@ import trustme
 
 from tests.deploy.chart import EXAMPLES, GPU, render
 from tests.deploy.cluster import ApiServerError, Cluster
+from tests.deploy.gateway_crds import define_gateway_kinds
 from tests.deploy.router_pod import free_ports, start_router_pod
 from tests.support.prompts import chat
 from tests.support.replies import answer, stream
@@ -50,6 +51,7 @@ def cluster(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("cluster")).running() as cluster:
         for kind in ("ServiceMonitor", "PodMonitor", "PrometheusRule"):
             cluster.define("monitoring.coreos.com", kind)
+        define_gateway_kinds(cluster)
         yield cluster
 
 

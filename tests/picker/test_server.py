@@ -46,7 +46,10 @@ async def test_it_takes_the_operators_certificate(start_backend, start_gateway, 
     assert await gateway.is_serving("liveness")
 
 
-async def test_it_is_ready_unless_only_it_cannot_use_the_pool(start_backend, start_gateway):
+async def test_it_is_ready_unless_only_it_cannot_use_the_pool(
+    start_backend, start_gateway, monkeypatch
+):
+    monkeypatch.setattr(server, "PATIENCE_S", 0.0)
     gateway = await start_gateway(backend := await start_backend())
     assert all([await gateway.is_serving(name) for name in server.READINESS])
     await backend.stop()

@@ -50,6 +50,11 @@ imagePullPolicy: {{ .pullPolicy }}
 {{- end -}}
 {{- end }}
 
+{{/* Not empty if routers find this release's render servers by a Service's name. */}}
+{{- define "warmroute.findsRenderersByName" -}}
+{{- if and .Values.render.enabled (or .Values.picker.enabled (not (include "warmroute.findsOwnPods" .))) }}yes{{ end -}}
+{{- end }}
+
 {{/* The engines' roles, separated by spaces. */}}
 {{- define "warmroute.roles" -}}
 {{- range .Values.engines }}{{ with . }}{{ .role | default "combined" }} {{ end }}{{ end -}}

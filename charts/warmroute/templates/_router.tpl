@@ -13,10 +13,15 @@
 {{- if .enabled -}}
 {{- $selector := .selector | default (printf "warmroute/fleet=%s" (include "warmroute.fullname" $)) -}}
 {{- $pods := dict "selector" $selector "namespace" (.namespace | default $.Release.Namespace) "port" (int .port) -}}
+{{- if $.Values.picker.enabled -}}
+{{- $pods = dict "pool" (include "warmroute.poolName" $) "namespace" $.Release.Namespace -}}
+{{- $_ = set $own "picker_port" (int $.Values.picker.port) -}}
+{{- $_ = set $own "picker_tls" $.Values.picker.tls -}}
+{{- end -}}
 {{- $_ = set $own "discovery" (dict "kubernetes" $pods) -}}
 {{- end -}}
 {{- end -}}
-{{- if and .Values.render.enabled (not (include "warmroute.findsOwnPods" .)) -}}
+{{- if include "warmroute.findsRenderersByName" . -}}
 {{- $url := printf "http://%s.%s.svc:8000" (include "warmroute.name" (list . "render")) .Release.Namespace -}}
 {{- $names := append (($router.config.discovery).dns | default list) (dict "url" $url "role" "render") -}}
 {{- $_ = set $own "discovery" (merge (dict "dns" $names) ($own.discovery | default dict)) -}}
@@ -36,7 +41,7 @@ env:
   - name: WARMROUTE_CONFIG
     value: /etc/warmroute/config.yaml
   {{- /* Engines reach neither a sidecar's loopback port, nor a certificate's name by pod IP. */}}
-  {{- if and $router.config.frontend_decoding (not $sidecar) (not .Values.secrets.tls) }}
+  {{- if and $router.config.frontend_decoding (not $sidecar) (not .Values.secrets.tls) (not .Values.picker.enabled) }}
   - name: POD_IP
     valueFrom:
       fieldRef: {fieldPath: status.podIP}
@@ -63,6 +68,9 @@ livenessProbe:
   failureThreshold: 6
 {{- else }}
   - {name: http, containerPort: {{ int $router.port }}}
+  {{- if .Values.picker.enabled }}
+  - {name: picker, containerPort: {{ int .Values.picker.port }}}
+  {{- end }}
 startupProbe:
   httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
   periodSeconds: 1
@@ -93,9 +101,9 @@ volumeMounts:
   {{- with $router.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}
 
-{{/* Not empty if a container of the pod has a port named `http`, for the Service to lead to. */}}
+{{/* Not empty if the Service has a port named `http` to lead to, and would bypass no gateway unasked. */}}
 {{- define "warmroute.servesHttp" -}}
 {{- range .Values.application.containers -}}
 {{- range .ports }}{{ if eq (toString .name) "http" }}yes{{ end }}{{ end -}}
-{{- else }}yes{{ end -}}
+{{- else }}{{ if or (not .Values.picker.enabled) .Values.networkPolicy.clients }}yes{{ end }}{{ end -}}
 {{- end }}

@@ -16,6 +16,8 @@
 {{- end -}}
 {{- $owned := dict "port" "router.port" "admin_port" "router.adminPort" "limits.drain_s" "router.drainSeconds" -}}
 {{- $_ := set $owned "discovery.kubernetes" "discovery" -}}
+{{- $_ = set $owned "picker_port" "picker.port" -}}
+{{- $_ = set $owned "picker_tls" "picker.tls" -}}
 {{- $_ = set $owned "tls.cert_file" "secrets.tls" -}}
 {{- $_ = set $owned "tls.key_file" "secrets.tls" -}}
 {{- range $key := list "host" "admin_host" "media_url" }}{{ $_ = set $owned $key (printf "WARMROUTE_%s in router.env" (upper $key)) }}{{ end -}}
@@ -39,6 +41,26 @@
 {{- end -}}
 {{- if and $sidecar .Values.secrets.tls -}}
   {{- fail "secrets.tls has no use in a sidecar, which listens on loopback" -}}
+{{- end -}}
+
+{{- with .Values.picker -}}
+  {{- $policy := $.Values.networkPolicy -}}
+  {{- if not .enabled -}}
+  {{- else if $sidecar -}}
+    {{- fail "a gateway cannot reach a sidecar; remove application.containers or picker.enabled" -}}
+  {{- else if has (int .port) (list (int $router.port) (int $router.adminPort)) -}}
+    {{- fail "picker.port must differ from router.port and router.adminPort" -}}
+  {{- else if not (and $.Values.discovery.enabled (has $.Values.discovery.namespace (list "" $.Release.Namespace))) -}}
+    {{- fail "a pool's picker runs beside its pods; install into their namespace, with discovery.enabled" -}}
+  {{- else if and (not .gateway.name) (or (not .existingPool) (and $policy.enabled (not $policy.gateways))) -}}
+    {{- fail "the picker needs picker.gateway.name, the Gateway that sends the requests" -}}
+  {{- else if and .existingPool (or $.Values.discovery.selector .hostnames .failOpen) -}}
+    {{- fail "picker.existingPool and its route say that themselves; remove discovery.selector, picker.hostnames and picker.failOpen" -}}
+  {{- else if and .failOpen $given.WARMROUTE_TENANTS -}}
+    {{- fail "picker.failOpen would let callers past the tenants' keys and into each other's caches" -}}
+  {{- else if regexMatch "encode|prefill|decode" $roles -}}
+    {{- fail "the roles encode, prefill and decode cannot work through a gateway, which cannot send a request again in another form" -}}
+  {{- end -}}
 {{- end -}}
 
 {{- if not (or .Values.discovery.enabled $config.backends $config.discovery) -}}

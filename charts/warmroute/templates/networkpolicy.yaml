@@ -16,7 +16,11 @@ spec:
   {{- else }}
     {{- $ports = list (dict "port" (int .Values.router.port)) }}
   {{- end }}
-  {{- if $ports }}
+  {{- if .Values.picker.enabled }}
+    {{- $from := include "warmroute.gatewayPeers" . | fromYamlArray }}
+    {{- $rules = append $rules (dict "from" $from "ports" (list (dict "port" (int .Values.picker.port)))) }}
+  {{- end }}
+  {{- if and $ports (or (not .Values.picker.enabled) $policy.clients) }}
     {{- $rule := dict "ports" $ports }}
     {{- with $policy.clients }}
       {{- $_ := set $rule "from" . }}
@@ -57,6 +61,11 @@ spec:
             matchExpressions:
               - {key: warmroute/role, operator: In, values: [prefill, decode]}
         {{- end }}
+    {{- if .Values.picker.enabled }}
+    - from: {{- include "warmroute.gatewayPeers" . | nindent 8 }}
+      ports:
+        - port: 8000
+    {{- end }}
     {{- if and .Values.monitoring.serviceMonitor.enabled $policy.monitoring }}
     # vLLM has no port for its metrics alone.
     - from: {{- toYaml $policy.monitoring | nindent 8 }}

@@ -23,6 +23,12 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  {{- if .Values.picker.enabled }}
+  - apiGroups: [inference.networking.k8s.io]
+    resources: [inferencepools]
+    resourceNames: [{{ include "warmroute.poolName" . | quote }}]
+    verbs: [list, watch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -1,6 +1,6 @@
 {{- if .Values.render.enabled }}
 {{ include "warmroute.pool" (list . "render" "render" .Values.render) }}
-{{- if not (include "warmroute.findsOwnPods" .) }}
+{{- if include "warmroute.findsRenderersByName" . }}
 ---
 # Discovery watches other pods than these, so routers find them by name.
 apiVersion: v1

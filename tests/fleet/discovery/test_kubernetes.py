@@ -27,7 +27,7 @@ def pod(name, backend=None, ready=True, address="127.0.0.1", **metadata):
 
 class Api:
     def __init__(self):
-        self.pods, self.asked, self.refusal = [], [], None
+        self.pods, self.pools, self.asked, self.refusal = [], [], [], None
         self.changes = asyncio.Queue()
 
     def send(self, kind, subject):
@@ -37,11 +37,13 @@ class Api:
         self.asked.append(request)
         if self.refusal:
             return web.json_response({"message": "no"}, status=self.refusal)
+        is_pods = request.path.endswith("/pods")
         if "watch" not in request.query:
-            return web.json_response({"metadata": {"resourceVersion": "7"}, "items": self.pods})
-        reply = web.StreamResponse()
+            items = self.pods if is_pods else self.pools
+            return web.json_response({"metadata": {"resourceVersion": "7"}, "items": items})
+        reply, changes = web.StreamResponse(), self.changes if is_pods else asyncio.Queue()
         await reply.prepare(request)
-        while isinstance(line := await self.changes.get(), bytes):
+        while isinstance(line := await changes.get(), bytes):
             await reply.write(line)
         if line == "cut":
             request.transport.abort()
@@ -155,3 +157,58 @@ async def test_missing_credentials_stop_the_start(start_router, tmp_path, monkey
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
     with pytest.raises(DiscoveryError, match="has no usable credentials"):
         await start_router(discovery=BY_LABEL)
+
+
+BY_POOL = {"kubernetes": {"pool": "llama"}}
+
+
+def pool(*ports, **ref):
+    spec = {
+        "selector": {"matchLabels": {"app": "vllm", "tier": "1"}},
+        "targetPorts": [{"number": port} for port in ports],
+        "endpointPickerRef": {"name": "picker", **ref},
+    }
+    return {"metadata": {"name": "llama"}, "spec": spec}
+
+
+async def test_a_pool_gives_the_selector_and_a_server_for_each_active_port(api):
+    api.pools = [pool(8001, 8002)]
+    own = {"warmroute/port": "1", "warmroute/kv-source-port": "5710"}
+    some = {"inference.networking.k8s.io/active-ports": "8002, 9000"}
+    api.pods = [pod("a", address="10.0.0.5", annotations=own), pod("b", annotations=some)]
+    found = await discover_once(Settings(discovery=BY_POOL))
+    assert [(one.url, one.kv_source) for one in found] == [
+        ("http://10.0.0.5:8001", "10.0.0.5:5710"),
+        ("http://10.0.0.5:8002", None),
+        ("http://127.0.0.1:8002", None),
+    ]
+    assert api.asked[-1].query["labelSelector"] == "app=vllm,tier=1"
+
+
+async def test_it_waits_for_its_pool(api, start_backend, start_router, serving):
+    a = await start_backend()
+    api.pods = [pod("a")]
+    router = await start_router(discovery=BY_POOL, picker_port=0)
+    (warning,) = (await router.admin("/state")).json["warnings"]
+    assert "namespace models has no InferencePool named llama" in warning
+    assert (await router.get("/ready")).status == 503
+    api.pools = [pool(URL(a.url).port)]
+    await serving(router, a)
+
+
+async def test_tenants_refuse_a_pool_that_fails_open(api, start_router):
+    api.pools = [pool(8000, failureMode="FailOpen")]
+    await start_router(discovery=BY_POOL, picker_port=0)
+    with pytest.raises(DiscoveryError, match="set its failureMode to FailClose"):
+        await start_router(discovery=BY_POOL, picker_port=0, tenants={"a": {"api_key": "k"}})
+
+
+async def test_a_cluster_without_the_crd_stops_the_start(api, start_router):
+    api.refusal = 404
+    with pytest.raises(DiscoveryError, match="lacks the CRD"):
+        await start_router(discovery=BY_POOL)
+
+
+def test_a_pool_takes_no_selector_beside_it():
+    with pytest.raises(ValueError, match="gives the selector and the ports"):
+        Settings(discovery={"kubernetes": {"pool": "llama", "selector": "a=b"}})

@@ -6,6 +6,8 @@ import pytest
 pytest.register_assert_rewrite("tests.vllm.checks", "tests.vllm.client")
 
 from tests.vllm.client import Client  # noqa: E402
+from tests.vllm.harness.envoy import Envoy  # noqa: E402
+from tests.vllm.harness.process import free_port, running  # noqa: E402
 from tests.vllm.harness.router import Router  # noqa: E402
 from tests.vllm.prompts import Prompts  # noqa: E402
 
@@ -62,3 +64,20 @@ def connect(model):
 
     with ExitStack() as stack:
         yield open_client
+
+
+@pytest.fixture
+def start_gateway(start_router, tmp_path):
+    """Takes what `start_router` does. Gives that router, and an Envoy whose picker it is."""
+    numbers = itertools.count()
+
+    def start(*backends, fail_open=False, **options):
+        port, log = free_port(), tmp_path / f"envoy-{next(numbers)}.log"
+        router = start_router(*backends, WARMROUTE_PICKER_PORT=str(port), **options)
+        envoy = Envoy(backends or options["known"], port, log, fail_open=fail_open)
+        stack.enter_context(running(envoy))
+        envoy.wait_for_picker()
+        return router, envoy
+
+    with ExitStack() as stack:
+        yield start

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import resource
 import secrets
 import ssl
 import time
@@ -31,8 +30,9 @@ from router.media.frontend import FrontendDecoder
 from router.media.store import MediaStore
 from router.policy.dispatcher import Dispatcher
 from router.policy.target import EngineReport
+from router.proxy.acceptor import descriptor_limit
 from router.proxy.cors import Cors
-from router.proxy.listener import Listener, ListenError
+from router.proxy.listener import Listener, ListenError, server_tls
 from router.proxy.realtime import Realtime
 from router.proxy.relay import Relay
 from router.proxy.server import Proxy
@@ -41,6 +41,7 @@ from router.routing.door import FrontDoor
 from router.routing.intake import Intake
 from router.routing.keys import Keys
 from router.routing.pulls import PullWatch
+from router.routing.reader import Readers
 from router.routing.recorder import Recorder
 from router.routing.retries import Retries
 from router.routing.router import Router
@@ -49,20 +50,21 @@ from router.routing.stats import Stats, Tracer
 from router.routing.stored import StoredResponses
 from router.routing.tenants import Tenants
 from router.routing.warming import Warmer
-from router.routing.worker import Workers
 from router.settings import Settings, TlsSettings
 from router.upstream import Upstream
+from router.workers.pool import Pool
+from router.workers.remote import RemoteRelay
 
 if TYPE_CHECKING:
     from router.picker.server import PickerServer
 
-_OWN_DESCRIPTORS = 32  # the event loop, ZeroMQ, ports, and pipes to workers
+_OWN_DESCRIPTORS = 32  # the event loop, ZeroMQ, ports, and pipes to readers
 _DESCRIPTORS_PER_BACKEND = 6  # events, their replay, and probes
 
 
 @dataclass(frozen=True, slots=True)
 class App:
-    main: Listener
+    main: Listener | Pool
     admin: Listener
     proxy: Proxy
     metrics: RouterMetrics
@@ -80,7 +82,7 @@ class App:
 @contextlib.asynccontextmanager
 async def running(settings: Settings, intervals: Intervals | None = None) -> AsyncIterator[App]:
     """Raises ListenError or DiscoveryError."""
-    tls = _server_tls(settings.tls)
+    tls = server_tls(settings.tls)
     async with contextlib.AsyncExitStack() as stack:
         app = _wire(stack, settings, intervals or Intervals())
         # The ports open only after this, so that the first request does not fail.
@@ -136,9 +138,9 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
         store = MediaStore(settings.allow_media_hosts, limits.media_store_bytes)
         stack.push_async_callback(store.close)
         decoder = FrontendDecoder(store, settings.media_url)
-    keys, workers, cors = Keys(upstream), Workers(), Cors(fleet, upstream)
+    keys, readers, cors = Keys(upstream), Readers(), Cors(fleet, upstream)
     renderers = Renderers(fleet, upstream, settings.render.timeout_s)
-    for part in (membership, renderers, workers, keys, cors):
+    for part in (membership, renderers, readers, keys, cors):
         stack.push_async_callback(part.close)
     stack.callback(asyncio.create_task(_tidy(fleet, index, upstream, stats)).cancel)
 
@@ -147,7 +149,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     stages = Stages(core, fleet, dispatcher, upstream, stats.stages, silence_s)
     stored, tracer = StoredResponses(fleet, upstream), _start_tracer(stack, settings.otlp_endpoint)
     tenants = Tenants(settings, fleet, keys)
-    intake = Intake(settings, fleet, tenants, workers, decoder)
+    intake = Intake(settings, fleet, tenants, readers, decoder)
     completions = Completions(upstream, probe_headers)
     pairs = Pairs(fleet, index, completions, intervals.probe_pull_s)
     pulls = PullWatch(pairs, stats.pulls, intervals.pull_s)
@@ -163,7 +165,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
         intake=intake,
         router=router,
         retries=Retries(core, fleet, refresh, silence_s),
-        open_relay=functools.partial(Relay, upstream),
+        open_relay=RemoteRelay if settings.workers > 1 else functools.partial(Relay, upstream),
         fleet=fleet,
         cors=cors,
         realtime=Realtime(tenants, intake, router, fleet, upstream),
@@ -175,12 +177,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
         silence_s=silence_s,
         reply_headers=settings.reply_headers,
     )
-    main: Listener = Listener(
-        proxy.handle,
-        limits,
-        lambda why: stats.refusals.update([why]),
-        lambda: _main_descriptors(fleet),
-    )
+    main = _main_port(proxy, settings, stats, upstream)
 
     metrics = RouterMetrics(
         stats, fleet, resolver, dispatcher, intake.memory, decoder, discovery, recorder
@@ -194,7 +191,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     pages = Admin(
         metrics, state, proxy.explain, DrainRoute(fleet, drains, settings), identify, names
     )
-    admin = Listener(pages.handle, limits, lambda why: None, lambda: _descriptor_limit() // 8)
+    admin = Listener(pages.handle, limits, lambda why: None, lambda: descriptor_limit() // 8)
     return App(main, admin, proxy, metrics, membership, picker)
 
 
@@ -217,6 +214,23 @@ def _wire_picker(settings: Settings, door: FrontDoor, stats: Stats) -> "PickerSe
     return PickerServer(picker, settings)
 
 
+def _main_port(
+    proxy: Proxy, settings: Settings, stats: Stats, upstream: Upstream
+) -> Listener | Pool:
+    def count_refusal(reason: str) -> None:
+        stats.refusals[reason] += 1
+
+    descriptors = functools.partial(_main_descriptors, proxy.fleet)
+    if settings.workers == 1:
+        return Listener(proxy.handle, settings.limits, count_refusal, descriptors)
+    urls = functools.partial(_server_urls, proxy.fleet)
+    return Pool(proxy.handle, settings, count_refusal, descriptors, upstream, urls)
+
+
+def _server_urls(fleet: Fleet) -> set[str]:
+    return fleet.backends.keys() | fleet.render_servers.keys()
+
+
 async def _every(seconds: float, *steps: Callable[[], None]) -> None:
     while True:
         await asyncio.sleep(seconds)
@@ -228,7 +242,7 @@ async def _tidy(fleet: Fleet, index: CacheIndex, upstream: Upstream, stats: Stat
     """The last requests of a server that has left leave traces, so this is due now and then."""
     while True:
         await asyncio.sleep(1.0)
-        upstream.keep(fleet.backends.keys() | fleet.render_servers.keys())
+        upstream.keep(_server_urls(fleet))
         stats.keep(fleet.backends.keys())
         index.expire(now := time.monotonic())
         for rank in fleet.ranks:
@@ -236,14 +250,9 @@ async def _tidy(fleet: Fleet, index: CacheIndex, upstream: Upstream, stats: Stat
             rank.content_cache.expire(now)
 
 
-def _descriptor_limit() -> int:
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 1 << 20 if limit == resource.RLIM_INFINITY else limit
-
-
 def _main_descriptors(fleet: Fleet) -> int:
     """An eighth is left to the admin port, and one to renders, media and idle upstreams."""
-    limit = _descriptor_limit()
+    limit = descriptor_limit()
     reserve = _OWN_DESCRIPTORS + _DESCRIPTORS_PER_BACKEND * len(fleet.backends)
     return max(limit * 3 // 4 - reserve, limit // 8)
 
@@ -270,15 +279,3 @@ def open_upstream(settings: TlsSettings) -> Upstream:
         return Upstream(settings.backend_ca_file)
     except ssl.SSLError:
         raise ListenError("tls.backend_ca_file holds no PEM certificate") from None
-
-
-def _server_tls(settings: TlsSettings) -> ssl.SSLContext | None:
-    if not settings.cert_file:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.cert_file, settings.key_file, password="")
-    except OSError:
-        problem = "tls.cert_file and tls.key_file must be a PEM certificate and its unencrypted key"
-        raise ListenError(problem) from None
-    return context

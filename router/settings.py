@@ -247,6 +247,8 @@ class Settings(Section):
     """Also serves gateways as their [endpoint picker](gateway.md). Needs the `picker` extra."""
     picker_tls: bool = True
     """`false`, or `--no-picker-tls`, serves the picker over plain gRPC."""
+    workers: Annotated[int, Field(ge=1, le=64)] = 1
+    """From 2, so many processes relay, and the main one decides for them all."""
     admin_host: str = "127.0.0.1"
     """Where the status page, metrics and `/explain` are served."""
     admin_port: Port = 9090
@@ -292,6 +294,15 @@ class Settings(Section):
     def _media_settings_have_a_use(self) -> Self:
         if (self.media_url or self.allow_media_hosts) and not self.frontend_decoding:
             raise ValueError("--media-url and --allow-media-host need --frontend-decoding")
+        return self
+
+    @model_validator(mode="after")
+    def _a_body_and_its_copy_fit(self) -> Self:
+        if self.workers > 1 and self.limits.total_body_bytes < 2 * self.limits.body_bytes:
+            raise ValueError(
+                "with workers a body is in memory twice, so limits.total_body_bytes must be at "
+                "least twice limits.body_bytes"
+            )
         return self
 
     @model_validator(mode="after")

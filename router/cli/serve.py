@@ -20,12 +20,14 @@ from router.fleet.discovery import DiscoveryError
 from router.log import log
 from router.proxy.listener import ListenError
 from router.settings import TENANTS_EXAMPLE, Settings
+from router.workers.pool import WorkerError
 
 
 @click.command()
 @settings_options
 @click.option("--picker-port", metavar="PORT", help="Also be a gateway's endpoint picker there.")
 @click.option("--picker-tls/--no-picker-tls", default=None, help="Default: TLS.")
+@click.option("--workers", metavar="N", help="Processes that relay, each for a core. Default: 1.")
 def serve(config: Path | None, **flags: Any) -> None:
     """Route requests to the backend that will answer soonest.
 
@@ -45,7 +47,7 @@ def serve(config: Path | None, **flags: Any) -> None:
     _allow_many_connections()
     try:
         uvloop.run(_serve(settings))
-    except (ListenError, DiscoveryError) as error:
+    except (ListenError, DiscoveryError, WorkerError) as error:
         raise click.ClickException(str(error)) from None
 
 

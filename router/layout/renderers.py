@@ -7,14 +7,14 @@ import functools
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import msgspec
 
-from router.engines.base import Failure
+from router.engines.base import Failure, LayoutRoute
 from router.engines.identity import Group
 from router.fleet.backend import Backend, Rank
 from router.fleet.fleet import Fleet, Replicas
@@ -47,6 +47,31 @@ class Urgency(float, enum.Enum):
     EXPLAIN = 32.0
 
 
+class LayoutQuestion(NamedTuple):
+    url: str
+    route: LayoutRoute
+    fields: Mapping[str, Any]  # to add to the body
+    headers: Mapping[str, str]
+    adapter: str | None
+
+
+# The status, and the reply if it holds no layout.
+LayoutAnswer = tuple[int, Layout | bytes]
+Fetch = Callable[[LayoutQuestion, Sequence[bytes]], Awaitable[LayoutAnswer]]
+
+
+async def fetch_layout(
+    upstream: Upstream, question: LayoutQuestion, body: Sequence[bytes]
+) -> LayoutAnswer:
+    """Raises OSError."""
+    url, route, fields, headers, adapter = question
+    status, reply = await upstream.fetch(url, route.path, headers, with_fields(body, fields))
+    try:
+        return status, route.parse(reply, adapter) if status == 200 else reply
+    except ValueError:
+        return status, b""
+
+
 @dataclass(slots=True)
 class RenderJob:
     api: Api
@@ -55,6 +80,7 @@ class RenderJob:
     headers: Mapping[str, str]  # as the engine gets them
     refused_by: Container[Backend] = ()  # those that do not take its key
     rewriter: Rewriter | None = None
+    fetch: Fetch | None = None  # if another process had better ask
     has_new_urls: bool = False  # that no engine has fetched yet, and that may work only once
     was_too_long: bool = False  # for a renderer, though perhaps not for every engine
     refusal: tuple[int, bytes] | None = None  # a renderer's status and reply
@@ -84,7 +110,7 @@ Slot = tuple[Backend, RendererState, Lane]
 
 class Renderers:
     def __init__(self, fleet: Fleet, upstream: Upstream, timeout_s: float) -> None:
-        self.upstream = upstream
+        self.fetch: Fetch = functools.partial(fetch_layout, upstream)
         self.timeout_s = timeout_s
         self.tasks: set[asyncio.Task[Layout | str]] = set()
         self._fleet = fleet
@@ -307,11 +333,11 @@ class Render:
             return "no_route"
         cache = f"{server.url}/render"  # an engine keeps what it renders apart from what it serves
         model = self._model(job, replicas)
+        fields = {**route.fields, "model": model} if model else route.fields
+        question = LayoutQuestion(server.url, route, fields, job.headers, replicas.adapter)
         try:
             body = await rewriter.body(cache) if rewriter else job.body
-            body = with_fields(body, {**route.fields, "model": model} if model else route.fields)
-            fetch = self._renderers.upstream.fetch
-            status, reply = await fetch(server.url, route.path, job.headers, body)
+            status, reply = await (job.fetch or self._renderers.fetch)(question, body)
         except ReplyTooLargeError:
             too_slow = "renders with tensors, which is too slow to use: upgrade it."
             server.warnings.warn("tensors", too_slow)
@@ -320,18 +346,16 @@ class Render:
             if isinstance(error, UnreachableError):
                 server.note_unreachable()
             return "busy" if isinstance(error, ShortageError) else "unreachable"
-        if status == 200:
-            if rewriter:
-                rewriter.note_delivered(cache)
-            try:
-                layout = route.parse(reply, replicas.adapter)
-            except ValueError:
-                return "bad_reply"
-            layout.salt = layout.salt or job.request.salt
+        if status == 200 and rewriter:
+            rewriter.note_delivered(cache)
+        if isinstance(reply, Layout):
+            reply.salt = reply.salt or job.request.salt
             if server.missing_routes.pop(route.path, None):
                 server.warnings.pop(route.path, None)
             self._note_level(route.level)
-            return layout
+            return reply
+        if status == 200:
+            return "bad_reply"
         failure = server.engine.diagnose(status, reply)
         if rewriter and rewriter.note_refusal(cache, failure):
             return await self._ask(job, replicas)

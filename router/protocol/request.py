@@ -125,6 +125,7 @@ class Request:
     draft: Draft | None = None
     sketch: Sketch | None = None
     _outline: Outline | None = None
+    _names: frozenset[str] = frozenset()  # of its fields, once it is detached
 
     def outline(self) -> Outline:
         """Not needed for a request whose layout is known, so it is worked out on demand."""
@@ -153,6 +154,17 @@ class Request:
             return
         layout = self.own_layout
         self.sketch = sketch_tokens(layout.tokens) if layout else sketch_request(self.path, fields)
+
+    def has(self, name: str) -> bool:
+        """Whether its body sets that field."""
+        return name in self._names or is_set(self.fields, name)
+
+    def detach(self) -> None:
+        """Works out all that its body tells, so that it can go to another process without."""
+        self.outline()
+        self.make_sketch(self.fields)
+        self._names = frozenset(name for name in self.fields if is_set(self.fields, name))
+        self.drop_body()
 
     def drop_body(self) -> None:
         self.fields = {}

@@ -6,6 +6,7 @@ uvloop's own server would take every one that comes, and only one in each turn o
 import asyncio
 import contextlib
 import errno
+import resource
 import socket
 from collections.abc import Callable
 
@@ -65,6 +66,11 @@ class Acceptor:
             self._warnings.warn("accept", problem)
         self._pause()  # newcomers wait in the kernel's backlog
         self._loop.call_later(PAUSE_S, self._resume)
+
+
+def descriptor_limit() -> int:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 1 << 20 if limit == resource.RLIM_INFINITY else limit
 
 
 def accept(listening: socket.socket) -> socket.socket:

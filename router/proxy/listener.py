@@ -20,7 +20,7 @@ from router.protocol.errors import ApiError
 from router.proxy.acceptor import PAUSE_S, Acceptor, Take, accept, listen
 from router.proxy.connection import Connection
 from router.proxy.exchange import Exchange
-from router.settings import LimitSettings
+from router.settings import LimitSettings, TlsSettings
 
 # It returns nothing if it has written the reply itself.
 Handler = Callable[[Exchange], Awaitable[Response | None]]
@@ -43,6 +43,18 @@ def open_port(host: str, port: int) -> list[socket.socket]:
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", "not a host name").partition(" (")[0]
         raise ListenError(f"cannot listen on {host}:{port} ({cause})") from None
+
+
+def server_tls(settings: TlsSettings) -> ssl.SSLContext | None:
+    if not settings.cert_file:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.cert_file, settings.key_file, password="")
+    except OSError:
+        problem = "tls.cert_file and tls.key_file must be a PEM certificate and its unencrypted key"
+        raise ListenError(problem) from None
+    return context
 
 
 class Listener:
@@ -178,8 +190,7 @@ class Listener:
         except ConnectionError:  # the client has left
             reply = None
         except Exception as error:
-            log_bug(error)
-            reply = self._refusal(exchange, ApiError(500, "internal", "The router failed."))
+            reply = self._refusal(exchange, internal_error(error))
         finally:
             self._answering.discard(exchange.connection)
         if reply and not exchange.status:
@@ -208,3 +219,8 @@ class Listener:
                     one.reset()
                 elif not one.exchange and one.idle_s(now) > KEEP_ALIVE_S:
                     one.close()
+
+
+def internal_error(error: Exception) -> ApiError:
+    log_bug(error)
+    return ApiError(500, "internal", "The router failed.")

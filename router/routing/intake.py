@@ -3,10 +3,11 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Protocol
 
 from router.fleet.fleet import Fleet
-from router.layout.renderers import RenderJob
+from router.layout.renderers import LayoutAnswer, LayoutQuestion, RenderJob
 from router.log import Warnings
 from router.media.frontend import FrontendDecoder, name_alone
 from router.media.rewrite import Rewriter
@@ -16,23 +17,32 @@ from router.protocol.draft import Draft
 from router.protocol.edit import Edits
 from router.protocol.errors import ApiError
 from router.protocol.isolation import owned_id
-from router.protocol.jsontext import count
-from router.protocol.request import Caller, Request, read_request
+from router.protocol.request import Caller, Request
 from router.routing.form import read_form
 from router.routing.job import Job, Sender
+from router.routing.reader import WHOLE_BODY_BYTES, Readers
 from router.routing.stats import Trace
 from router.routing.tenants import Tenants
-from router.routing.worker import Workers
 from router.settings import LimitSettings, Settings
 
-# A larger body stays in pieces and is parsed in another process: either would hold up the loop.
-WHOLE_BODY_BYTES = 1 << 20
 # Less is no sign of life, or a byte now and then would keep a client's place.
 PROGRESS_BYTES = 16384
 STALLED_S = 1.0  # when others need the memory
 _MIN_PIECE_BYTES = 16384
-# Each message or part takes some microseconds to outline.
-MAX_OBJECTS_HERE = 2048
+# A smaller body is read sooner than a worker is asked.
+MIN_COPY_READ_BYTES = 8192
+
+
+class Copy(Protocol):
+    """Of a body, in the worker that has its client. What takes a pass over it is done there."""
+
+    def holds(self, body: Sequence[bytes]) -> bool: ...
+    async def fetch_layout(
+        self, question: LayoutQuestion, body: Sequence[bytes]
+    ) -> LayoutAnswer: ...
+    async def read(
+        self, path: str, body: list[bytes], caller: Caller
+    ) -> tuple[Request, list[bytes]]: ...
 
 
 @dataclasses.dataclass(slots=True)
@@ -46,6 +56,7 @@ class Body:
     def __init__(self, memory: BodyMemory) -> None:
         self.pieces: list[bytes] = []
         self.size = 0
+        self.copy: Copy | None = None
         self.on_release: Callable[[], None] | None = None
         self._length = 0  # as announced
         self._progress_at = 0.0
@@ -92,10 +103,7 @@ class Body:
 
     def add(self, piece: bytes) -> None:
         self.reserve(len(piece))
-        if self.pieces and len(self.pieces[-1]) + len(piece) < _MIN_PIECE_BYTES:
-            self.pieces[-1] += piece
-        else:
-            self.pieces.append(piece)
+        add_piece(self.pieces, piece)
 
     def _make_room(self, more_bytes: int) -> None:
         """Unfinished uploads give way, largest first, if they have stalled or are far larger."""
@@ -147,16 +155,19 @@ class Intake:
         settings: Settings,
         fleet: Fleet,
         tenants: Tenants,
-        workers: Workers,
+        readers: Readers,
         decoder: FrontendDecoder | None,
     ) -> None:
-        self.memory = BodyMemory(settings.limits)
+        limits = settings.limits
+        if settings.workers > 1:  # each body has a copy
+            limits = limits.model_copy(update={"total_body_bytes": limits.total_body_bytes // 2})
+        self.memory = BodyMemory(limits)
         self.warnings = Warnings("The router")
         self._may_set_processor = settings.allow_processor_fields
         self._may_send_embeddings = settings.allow_engine_fields
         self._fleet = fleet
         self._tenants = tenants
-        self._workers = workers
+        self._readers = readers
         self._decoder = decoder
 
     async def read(self, path: str, body: Body, sender: Sender, trace: Trace) -> Job:
@@ -184,6 +195,7 @@ class Intake:
             job.render = RenderJob(
                 job.api, request, body.pieces, sender.headers, sender.refused_by, rewriter
             )
+            job.render.fetch = body.copy.fetch_layout if body.copy else None
         has_defaults = edits and (request.model or "") in edits.processor_defaults
         if job.api is MESSAGES and has_defaults and request.outline().media_at:
             self.warnings.warn(
@@ -201,11 +213,10 @@ class Intake:
             return Request(path, {}, caller.scope, None, stored_id=name)
         if path in FORM_PASS_THROUGH:
             return await read_form(path, body.pieces, caller)
-        if body.size > WHOLE_BODY_BYTES or _has_many_values(text := b"".join(body.pieces)):
-            request, edited = await self._workers.read(path, body.pieces, caller)
-        else:
-            request = read_request(path, text, caller)
-            edited = [request.edited_body] if request.edited_body else []
+        copy = body.copy
+        is_elsewhere = copy and body.size >= MIN_COPY_READ_BYTES and copy.holds(body.pieces)
+        reader = copy if copy and is_elsewhere else self._readers
+        request, edited = await reader.read(path, body.pieces, caller)
         if edited:
             body.replace(edited)
         return request
@@ -238,10 +249,11 @@ class Intake:
             job.rewriter = Rewriter(job.request.draft or draft, body.pieces, decoder, images)
 
 
-def _has_many_values(text: bytes) -> bool:
-    if len(text) <= 8 * MAX_OBJECTS_HERE:
-        return False
-    return count(text, b"{[") > MAX_OBJECTS_HERE or count(text, b'"') > 16 * MAX_OBJECTS_HERE
+def add_piece(pieces: list[bytes], piece: bytes) -> None:
+    if pieces and len(pieces[-1]) + len(piece) < _MIN_PIECE_BYTES:
+        pieces[-1] += piece
+    else:
+        pieces.append(piece)
 
 
 def _memory_full() -> ApiError:

@@ -220,7 +220,7 @@ class Router(Observer):
             self._resolver.note_fetched(job.render)
         if plan.grids:
             backend.warnings.pop("embeddings", None)
-        if "mm_processor_kwargs" in job.request.fields:
+        if job.request.has("mm_processor_kwargs"):
             backend.warnings.pop("processor fields", None)
 
     def served(self, plan: Plan, usage: Usage | None, decision: Decision) -> None:

@@ -8,7 +8,7 @@ import socket
 
 import pytest
 
-from router.routing.intake import MAX_OBJECTS_HERE
+from router.routing.reader import MAX_OBJECTS_HERE
 from tests.support import raw
 from tests.support.prompts import CHAT, chat, media_part, text_part, words
 from tests.support.replies import answer
@@ -31,8 +31,8 @@ async def in_chunks(body):
         yield body[start : start + 100_000]
 
 
-def idle_worker(router):
-    return router.inside.proxy.intake._workers._idle[-1]
+def idle_reader(router):
+    return router.inside.proxy.intake._readers._idle[-1]
 
 
 @pytest.mark.parametrize("wrap", [bytes, in_chunks])
@@ -59,21 +59,21 @@ async def test_a_large_body_is_routed_like_a_small_one(start_backend, start_rout
     await router.drained()
 
 
-async def test_a_small_body_of_very_many_messages_is_read_by_a_worker(start_backend, start_router):
+async def test_a_small_body_of_very_many_messages_is_read_by_a_reader(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)
-    for count, workers in ((MAX_OBJECTS_HERE // 2, 0), (MAX_OBJECTS_HERE + 1, 1)):
+    for count, readers in ((MAX_OBJECTS_HERE // 2, 0), (MAX_OBJECTS_HERE + 1, 1)):
         body = chat() | {"messages": [{"role": "user", "content": "yes"}] * count}
         assert (await router.post(body)).status == 200
         assert backend.seen()[-1].json == body
-        assert len(router.inside.proxy.intake._workers._idle) == workers
+        assert len(router.inside.proxy.intake._readers._idle) == readers
 
 
 async def test_other_requests_go_on_while_a_large_body_is_parsed(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)
     await router.post(of_size(2 * MIB))
-    pid = idle_worker(router).pid
+    pid = idle_reader(router).pid
     os.kill(pid, signal.SIGSTOP)
     try:
         (large,) = in_background([router.post(of_size(2 * MIB))])
@@ -90,26 +90,26 @@ async def test_other_requests_go_on_while_a_large_body_is_parsed(start_backend, 
     assert backend.seen()[-1].body == body
 
 
-async def test_a_worker_that_died_is_replaced(start_backend, start_router, caplog):
+async def test_a_reader_that_died_is_replaced(start_backend, start_router, caplog):
     router = await start_router(await start_backend())
     await router.post(of_size(2 * MIB))
-    worker = idle_worker(router)
-    worker.kill()
-    await worker.wait()
+    reader = idle_reader(router)
+    reader.kill()
+    await reader.wait()
     assert (await router.post(of_size(2 * MIB))).status == 200
-    assert "worker failed" not in caplog.text
+    assert "reader failed" not in caplog.text
 
 
-async def test_a_worker_that_dies_at_its_work_costs_only_that_request(start_backend, start_router):
+async def test_a_reader_that_dies_at_its_work_costs_only_that_request(start_backend, start_router):
     router = await start_router(await start_backend())
     await router.post(of_size(2 * MIB))
-    worker = idle_worker(router)
-    worker.send_signal(signal.SIGSTOP)
+    reader = idle_reader(router)
+    reader.send_signal(signal.SIGSTOP)
     try:
         (reply,) = in_background([router.post(of_size(2 * MIB))])
         await eventually(lambda: router.metric("body_bytes"), 2 * MIB)
     finally:
-        worker.kill()
+        reader.kill()
     assert (await reply).status == 503
     assert await router.metric("errors_total", reason="reader_failed") == 1
     assert (await router.post(of_size(2 * MIB))).status == 200

@@ -8,7 +8,6 @@ from typing import Any
 from router.engines.base import Failure, Handover, LayoutRoute
 from router.engines.vllm.requests import parse_tokens
 from router.protocol.apis import CHAT, COMPLETIONS, RESPONSES, Api
-from router.protocol.jsontext import is_set
 from router.protocol.prompt import Layout
 from router.protocol.request import Request
 
@@ -30,7 +29,7 @@ def layout_routes(api: Api, request: Request) -> list[LayoutRoute]:
     """It neither expands nor hashes media. A chat goes through the code that serves it."""
     if not (api is CHAT or (api is COMPLETIONS and request.is_plain)):
         return []
-    if request.outline().media_at or any(is_set(request.fields, one) for one in _UNSEEN_FIELDS):
+    if request.outline().media_at or any(map(request.has, _UNSEEN_FIELDS)):
         return []
     parse = functools.partial(_parse_tokens, request.model or "")
     return [LayoutRoute("tokenize", "/v1/tokenize", _AS_SERVED[api], parse)]

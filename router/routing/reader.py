@@ -1,4 +1,4 @@
-"""The process that reads large bodies. A JSON parser holds the GIL, so a thread would not do.
+"""Reads bodies, and large ones in another process. A parser holds the GIL, so no thread would do.
 
 Each message, in either direction, is two lengths, a pickle, and a body.
 """
@@ -14,18 +14,23 @@ from pathlib import Path
 
 from router.log import log
 from router.protocol.errors import ApiError
+from router.protocol.jsontext import count
 from router.protocol.request import Caller, Request, read_request
 
-WORKERS = 2
+PROCESSES = 2
+# A larger body stays in pieces and is parsed in another process: either would hold up the loop.
+WHOLE_BODY_BYTES = 1 << 20
+# Each message or part takes some microseconds to outline.
+MAX_OBJECTS_HERE = 2048
 _LENGTHS = struct.Struct("<QQ")
 _PIECE_BYTES = 1 << 18
 
 Answer = tuple[Request | ApiError, list[bytes]]
 
 
-class Workers:
+class Readers:
     def __init__(self) -> None:
-        self._slots = asyncio.Semaphore(WORKERS)
+        self._slots = asyncio.Semaphore(PROCESSES)
         self._idle: list[Process] = []
         self._calls: set[asyncio.Task[Answer]] = set()
 
@@ -38,8 +43,11 @@ class Workers:
         self, path: str, body: list[bytes], caller: Caller
     ) -> tuple[Request, list[bytes]]:
         """The request, and its body if that was edited. Raises ApiError."""
+        if sum(map(len, body)) <= WHOLE_BODY_BYTES and not _has_many_values(text := b"".join(body)):
+            request = read_request(path, text, caller)
+            return request, [request.edited_body] if request.edited_body else []
         await self._slots.acquire()
-        # Once begun it runs to its end, or the worker would be left in the middle of a message.
+        # Once begun it runs to its end, or the process would be left in the middle of a message.
         call = asyncio.create_task(self._call(pickle.dumps((path, caller)), body))
         self._calls.add(call)
         call.add_done_callback(self._calls.remove)
@@ -60,7 +68,7 @@ class Workers:
         except (OSError, EOFError, RuntimeError) as error:
             # Whatever ended it, such as a lack of memory, would do the same to the router.
             log.warning(
-                "The body worker failed (%s); its request is refused.", type(error).__name__
+                "The body reader failed (%s); its request is refused.", type(error).__name__
             )
             if process:
                 await _stop(process)
@@ -68,6 +76,12 @@ class Workers:
             return ApiError(503, "reader_failed", message).with_header("Retry-After", 1), []
         finally:
             self._slots.release()
+
+
+def _has_many_values(text: bytes) -> bool:
+    if len(text) <= 8 * MAX_OBJECTS_HERE:
+        return False
+    return count(text, b"{[") > MAX_OBJECTS_HERE or count(text, b'"') > 16 * MAX_OBJECTS_HERE
 
 
 async def _start() -> Process:
@@ -116,9 +130,7 @@ def main() -> None:
         try:
             result = read_request(path, source.read(body_bytes), caller)
             edited = result.edited_body or b""
-            result.outline()
-            result.make_sketch(result.fields)
-            result.drop_body()
+            result.detach()
         except ApiError as error:
             result = error.with_traceback(None)
         pickled = pickle.dumps(result)

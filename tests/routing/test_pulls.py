@@ -142,6 +142,15 @@ async def test_a_request_that_fails_with_a_source_goes_without(start_pair, failu
     assert [source_of(seen.json) for seen in puller.seen()] == [source.kv_source, None]
 
 
+async def test_a_pull_that_brings_nothing_has_the_pair_probed_again(start_pair):
+    router, source, puller = await start_pair(chat(LONG))
+    probes = len(puller.pulls("canary"))
+    source.tier.clear()
+    assert (await router.post(chat(LONG))).status == 200
+    await eventually(lambda: router.metric("pulls_total", outcome="missed"), 1)
+    await eventually(lambda: len(puller.pulls("canary")) > probes)
+
+
 def other_weights(source, puller):
     puller.weights = 0.5
 

@@ -107,6 +107,11 @@ vllm:
   cacheClaim: ""
   # An existing ReadWriteMany claim, through which encoders hand their embeddings on.
   embeddingsClaim: ""
+  # Keeps prompts in host memory, and lets engines pull them from each other: see docs/tiers.md.
+  # It is for pools with the role combined, and takes the rest of their resources.requests.memory.
+  cpuTier:
+    enabled: false
+    reservedGiBPerGpu: 16  # for vLLM's own processes
   startupSeconds: 1800
   drainSeconds: 600
   # The image's own `vllm` user.

@@ -138,8 +138,8 @@ def test_a_pod_outlives_its_pause_and_its_drain():
     engine_s = int(flags_of(release.container("engine-h100")["args"])["--shutdown-timeout"])
     drains = {"router": release.config["limits"]["drain_s"], "engine-h100": engine_s}
     assert drains == {"router": 900, "engine-h100": 1200}
+    pause_s = release.container()["lifecycle"]["preStop"]["sleep"]["seconds"]
     for component, drain_s in drains.items():
-        pause_s = release.container(component)["lifecycle"]["preStop"]["sleep"]["seconds"]
         assert release.pod(component)["spec"]["terminationGracePeriodSeconds"] > pause_s + drain_s
 
 

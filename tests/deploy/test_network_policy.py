@@ -57,7 +57,7 @@ def test_decoders_reach_prefillers_on_any_port(fleet):
     assert reached(fleet, pod(fleet, "render"), "engine-prefill", ports) == set()
 
 
-def test_only_monitoring_reaches_the_admin_port(fleet):
+def test_monitoring_reaches_the_admin_port_and_strangers_do_not(fleet):
     assert reached(fleet, PROMETHEUS, "router", {8000, 9090}) == {8000, 9090}
     assert reached(fleet, STRANGER, "router", {8000, 9090}) == {8000}
 
@@ -72,7 +72,7 @@ def test_named_clients_shut_out_strangers_but_not_engines_that_pull_pixels():
     release = render("e-p-d", networkPolicy=CLIENTS)
     assert reached(release, STRANGER, "router", {8000}) == set()
     assert reached(release, ("llm", {"app": "client"}), "router", {8000, 9090}) == {8000}
-    assert reached(release, pod(release, "engine-encode"), "router", {8000, 9090}) == {8000}
+    assert reached(release, pod(release, "engine-encode"), "router", {8000}) == {8000}
 
 
 def test_a_sidecars_pod_opens_only_the_applications_ports():

@@ -28,6 +28,10 @@
   {{- $args = concat $args (list "--kv-transfer-config" (toJson (dict "kv_connector" "NixlConnector" "kv_role" .))) -}}
 {{- end -}}
 
+{{- if include "warmroute.hasTier" . -}}
+  {{- $args = concat $args (list "--kv-transfer-config" (include "warmroute.tierConfig" .)) -}}
+{{- end -}}
+
 {{- with include "warmroute.embeddingsRole" (initial .) -}}
   {{- $transfer := dict "ec_connector" "ECExampleConnector" "ec_role" . -}}
   {{- $_ := set $transfer "ec_connector_extra_config" (dict "shared_storage_path" "/embeddings") -}}
@@ -85,6 +89,11 @@
 {{- $ready := ternary "/health" "/ready" $isVllm -}}
 {{- $renders := eq $role "render" -}}
 {{- $embeddings := ternary (include "warmroute.embeddingsRole" (list $root $role)) "" $isVllm -}}
+{{- $hasTier := include "warmroute.hasTier" (list $root $role $pool) -}}
+{{- $ownEnv := concat $server.env ($pool.env | default list) -}}
+{{- /* Routers move the cache while the open requests run on, so the two times overlap. */ -}}
+{{- $handover := (($root.Values.router.config.limits).handover_s | default 120) | float64 | ceil -}}
+{{- $drain := ternary 0 (max $server.drainSeconds $handover) $renders -}}
 
 {{- $labels := include "warmroute.selectorLabels" $component | fromYaml -}}
 {{- $_ := set $labels "warmroute/fleet" (include "warmroute.fullname" $root) -}}
@@ -92,6 +101,7 @@
 {{- $annotations := dict "warmroute/port" "8000" -}}
 {{- with $pool.maxNumBatchedTokens }}{{ $_ = set $annotations "warmroute/max-num-batched-tokens" (int . | toString) }}{{ end -}}
 {{- if and $server.encoderEvents (not $renders) }}{{ $_ = set $annotations "warmroute/ec-events-port" "6558" }}{{ end -}}
+{{- if $hasTier }}{{ $_ = set $annotations "warmroute/kv-source-port" (include "warmroute.tierPort" .) }}{{ end -}}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -107,7 +117,7 @@ spec:
     # One by one, so that an update needs no spare GPU.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
     {{- end }}
-  progressDeadlineSeconds: {{ add $server.startupSeconds $server.drainSeconds 600 }}
+  progressDeadlineSeconds: {{ add $server.startupSeconds (max $server.drainSeconds $drain) 600 }}
   selector:
     matchLabels: {{- include "warmroute.selectorLabels" $component | nindent 6 }}
   template:
@@ -116,7 +126,7 @@ spec:
       annotations: {{- merge $annotations ($pool.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: {{ include "warmroute.graceSeconds" (ternary 0 $server.drainSeconds $renders) }}
+      terminationGracePeriodSeconds: {{ include "warmroute.graceSeconds" $drain }}
       securityContext: {{- toYaml $server.podSecurityContext | nindent 8 }}
       {{- include "warmroute.podPlacement" (list $root $pool) | nindent 6 }}
       {{- if $renders }}{{ include "warmroute.spread" $component | nindent 6 }}{{ end }}
@@ -131,6 +141,13 @@ spec:
             - {name: VLLM_TARGET_DEVICE, value: cpu}
             # On a GPU node, the image would otherwise be given every GPU.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            {{- else }}
+            - name: WARMROUTE_POD_IP
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            {{- end }}
+            {{- if $hasTier }}
+            {{- include "warmroute.tierEnv" $ownEnv | trim | nindent 12 }}
             {{- else if has $role (list "prefill" "decode") }}
             - name: {{ ternary "VLLM_NIXL_SIDE_CHANNEL_HOST" "SGLANG_HOST_IP" $isVllm }}
               valueFrom:
@@ -138,7 +155,7 @@ spec:
             {{- end }}
             {{- include "warmroute.secretVariable" (list (printf "%s_API_KEY" (upper $kind)) $root.Values.secrets.backendApiKey) | nindent 12 }}
             {{- include "warmroute.secretVariable" (list "HF_TOKEN" $root.Values.secrets.huggingFaceToken) | nindent 12 }}
-            {{- with concat $server.env ($pool.env | default list) }}{{ toYaml . | nindent 12 }}{{ end }}
+            {{- with $ownEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:
@@ -156,7 +173,20 @@ spec:
             failureThreshold: 6
           lifecycle:
             preStop:
+              {{- if $renders }}
               sleep: {seconds: {{ include "warmroute.noticeSeconds" . }}}
+              {{- else }}
+              exec:
+                command:
+                  - python3
+                  - -c
+                  - | {{- $root.Files.Get "files/drain.py" | trim | nindent 20 }}
+                  - --routers={{ include "warmroute.name" (list $root "admin") }}.{{ $root.Release.Namespace }}.svc
+                  - --admin-port={{ int $root.Values.router.adminPort }}
+                  - --port=8000
+                  - --wait={{ add $drain 5 }}
+                  - --notice={{ include "warmroute.noticeSeconds" . }}
+              {{- end }}
           resources: {{- toYaml $pool.resources | nindent 12 }}
           securityContext:
             allowPrivilegeEscalation: false
@@ -176,6 +206,7 @@ spec:
           emptyDir: {}
           {{- end }}
         # An engine's processes talk through shared memory, of which a container has only 64 MiB.
+        # A CPU tier lies there too. The volume may grow to the pod's memory limit.
         - name: shm
           emptyDir: {medium: Memory}
         {{- if $embeddings }}

@@ -91,6 +91,9 @@
     {{- fail "engines with the role encode need vllm.embeddingsClaim, a ReadWriteMany claim" -}}
   {{- end -}}
 {{- end -}}
+{{- if and (.Values.vllm.cpuTier).enabled (not (contains "combined" $rolesOf.vllm)) -}}
+  {{- fail "vllm.cpuTier is for this release's vLLM engines with the role combined, and there are none" -}}
+{{- end -}}
 {{- range $rolesOf -}}
   {{- if ne (contains "prefill" .) (contains "decode" .) -}}
     {{- fail "engines with the roles prefill and decode need each other, on the same engine" -}}

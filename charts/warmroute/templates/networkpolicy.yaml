@@ -35,6 +35,12 @@ spec:
   {{- with $policy.monitoring }}
     {{- $rules = append $rules (dict "from" . "ports" (list (dict "port" (int $.Values.router.adminPort)))) }}
   {{- end }}
+  {{- if include "warmroute.roles" . }}
+    {{- /* An engine's preStop hook asks each router to drain it. */}}
+    {{- $engines := dict "matchLabels" (dict "warmroute/fleet" (include "warmroute.fullname" .)) }}
+    {{- $_ := set $engines "matchExpressions" (list (dict "key" "warmroute/role" "operator" "NotIn" "values" (list "render"))) }}
+    {{- $rules = append $rules (dict "from" (list (dict "podSelector" $engines)) "ports" (list (dict "port" (int .Values.router.adminPort)))) }}
+  {{- end }}
   ingress: {{- toYaml $rules | nindent 4 }}
 {{- if or .Values.render.enabled (include "warmroute.roles" .) }}
 ---
@@ -53,13 +59,15 @@ spec:
     - from:
         - podSelector:
             matchLabels: {{- include "warmroute.selectorLabels" (list . "router") | nindent 14 }}
-        {{- if contains "prefill" (include "warmroute.roles" .) }}
+        {{- $senders := ternary (list "prefill" "decode") list (contains "prefill" (include "warmroute.roles" .)) }}
+        {{- if (.Values.vllm.cpuTier).enabled }}{{ $senders = append $senders "combined" }}{{ end }}
+        {{- with $senders }}
         # NIXL picks its ports at random.
         - podSelector:
             matchLabels:
               warmroute/fleet: {{ $fleet }}
             matchExpressions:
-              - {key: warmroute/role, operator: In, values: [prefill, decode]}
+              - {key: warmroute/role, operator: In, values: {{ toJson . }}}
         {{- end }}
     {{- if .Values.picker.enabled }}
     - from: {{- include "warmroute.gatewayPeers" . | nindent 8 }}

@@ -16,6 +16,7 @@ from router.tools.doctor.budgets import check_budgets
 from router.tools.doctor.discovery import find_servers
 from router.tools.doctor.findings import Finding, Report
 from router.tools.doctor.probe import Probe, Served
+from router.tools.doctor.pulls import check_pulls
 from router.tools.doctor.renders import Renders, check_trust
 from router.tools.doctor.roles import (
     check_encoder,
@@ -132,6 +133,7 @@ class Checkup:
         )
         check_partners(members)
         await asyncio.gather(check_transfers(ready, samples), check_budgets(members))
+        await check_pulls(ready, self._context, self._turns)
 
     def _report_unserved(self, engine: Engine) -> None:
         version, model, *_ = engine.identity.group

@@ -8,7 +8,8 @@ Status = Literal["ok", "skipped", "warning", "failure"]
 # In the order of the report.
 CHECKS = (
     *("settings", "discovery", "reach", "key", "cache", "render", "tensors", "events", "replay"),
-    *("usage", "trust", "version", "tokens", "media-hashes", "role", "budget", "probe", "time"),
+    *("usage", "trust", "version", "tokens", "media-hashes", "role", "budget", "probe", "tier"),
+    *("pull", "time"),
 )
 
 

@@ -17,6 +17,7 @@ from router.protocol.replies import Usage, UsageScanner
 from router.tools.doctor.samples import IMAGE, Sample, new_salt
 from router.tools.doctor.servers import SEE_ITS_LOG, Answer, Engine
 from router.tools.doctor.tap import Stored, Tap
+from router.tools.doctor.tiers import report_tier, shows_tier
 
 _TAKES_NO_IMAGES = (b"not a multimodal model", b"At most 0 image", b"only supports text input")
 _PASSING_CAUSES = {
@@ -40,15 +41,11 @@ class Probe:
         self._number = number
         self._context = context
         self._report, self._patience = engine.visit.report, engine.visit.patience
-        ranks = engine.ranks
-        self._subject = f"{engine.url} rank {number}" if len(ranks) > 1 else engine.url
-        kind = engine.identity.engine
-        pin = kind.rank_pin(engine.identity.version, ranks.index(number), number)
-        self._headers = {kind.RANK_HEADER: pin} if len(ranks) > 1 else {}
+        self._subject, self._headers = engine.subject(number), engine.pin(number)
         self._index = CacheIndex()
         self._cache = self._index.add_backend()
         if engine.config:
-            configure_cache(self._cache, engine.config, len(ranks))
+            configure_cache(self._cache, engine.config, len(engine.ranks))
         self._tap: Tap | None = None  # while events can arrive
 
     async def run(self, samples: Mapping[str, Sample], layouts: Mapping[str, Layout]) -> None:
@@ -60,6 +57,8 @@ class Probe:
             await self._connect(tap)
             if self._engine.takes_requests:
                 await self._send(samples, layouts)
+            if self.served and self._engine.caches and self._number == self._engine.ranks[0]:
+                await self._check_tier()
             if tap:
                 await self._check_replay(tap)
         finally:
@@ -80,6 +79,12 @@ class Probe:
             remedy = levels.cure(self._engine.identity.engine, "cache")
             problem = f"{levels.COSTS['history']} (level: history)"
             self._report.warn("events", self._subject, problem, remedy)
+
+    async def _check_tier(self) -> None:
+        tap, cache, has_tier = self._tap, self._cache, await shows_tier(self._engine)
+        if tap and has_tier:
+            await tap.wait_until(lambda: cache.cpu.is_seen, self._patience.events_s)
+        report_tier(self._engine, has_tier, cache.cpu.is_seen if tap else None)
 
     async def _check_replay(self, tap: Tap) -> None:
         if not tap.replay_endpoint:
@@ -124,7 +129,7 @@ class Probe:
         # SGLang's events may give a prompt with media a salt of their own.
         is_hidden = sample.name == IMAGE and self._engine.identity.engine is sglang
         stored = Stored() if is_hidden else await self._await_events(salt, cold.prompt_tokens)
-        forecast = None if rendered is None else self._forecast(rendered, salt)
+        forecast = None if rendered is None else await self._forecast(rendered, salt)
         warm = await self._generate(sample, salt)
         if isinstance(warm, Answer):
             return warm
@@ -163,9 +168,17 @@ class Probe:
             )
         return tap.stored[salt]
 
-    def _forecast(self, rendered: Layout, salt: str) -> Forecast:
+    async def _forecast(self, rendered: Layout, salt: str) -> Forecast:
         layout = dataclasses.replace(rendered, salt=salt, keys={})
-        cache, prompt, now = self._cache, Prompt.whole(layout), time.monotonic()
+        cache, prompt = self._cache, Prompt.whole(layout)
+        ends_on_an_edge = not len(layout) % cache.geometry.block_tokens
+        if self._tap and ends_on_an_edge and await shows_tier(self._engine):
+            # The last block is a hit only from the tier, whose events come later.
+            await self._tap.wait_until(
+                lambda: self._index.match(prompt, [cache], 0)[0].tokens == len(layout),
+                self._patience.events_s,
+            )
+        now = time.monotonic()
         if not cache.follows_events and (blocks := cache.geometry.full_blocks(len(layout))):
             cache.vouch(layout, blocks)  # as the router does for what it has seen served
         [hit] = self._index.match(prompt, [cache], now)

@@ -32,6 +32,7 @@ class Patience:
     status_s: float = 5.0
     request_s: float = 30.0
     events_s: float = 3.0
+    pull_s: float = 20.0  # the first between two engines takes seconds
     budget_s: float = 60.0
     total_s: float = 180.0
 
@@ -208,6 +209,15 @@ class Engine(Server):
     @property
     def ranks(self) -> list[int]:
         return sorted(self.sources or self.metrics.ranks or [0])
+
+    def subject(self, rank: int) -> str:
+        return f"{self.url} rank {rank}" if len(self.ranks) > 1 else self.url
+
+    def pin(self, rank: int) -> dict[str, str]:
+        """The headers that send a request to this rank."""
+        kind, ranks = self.identity.engine, self.ranks
+        pin = kind.rank_pin(self.identity.version, ranks.index(rank), rank)
+        return {kind.RANK_HEADER: pin} if len(ranks) > 1 else {}
 
     async def metrics_page(self) -> bytes:
         """Raises OSError."""

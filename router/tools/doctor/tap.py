@@ -14,6 +14,7 @@ from router.cache.events import BlockStored, EngineHash
 from router.engines.base import Engine, EventSource
 from router.fleet.inbox import open_socket
 from router.fleet.subscriber import END_OF_REPLAY, StreamStatus, Subscriber
+from router.protocol.prompt import Layout
 from router.tasks import cancel_all
 
 # A publisher drops what it sends before our subscription has reached it, and does not say when.
@@ -37,6 +38,7 @@ class Tap(Subscriber):
     def __init__(
         self, context: zmq.asyncio.Context, engine: Engine, source: EventSource, cache: BackendCache
     ) -> None:
+        self.cache = cache
         self.counts = StreamStatus()
         self.stored: dict[str, Stored] = {}  # the longest so far, for each salt that is watched
         self.replay_endpoint = source.replay_endpoint
@@ -66,6 +68,12 @@ class Tap(Subscriber):
                 while not is_done():
                     self._news.clear()
                     await self._news.wait()
+
+    async def first_hash(self, layout: Layout, timeout_s: float) -> int | None:
+        """The engine's name for the prompt's first block, once it has announced that."""
+        cache = self.cache
+        await self.wait_until(lambda: cache.is_announced(layout, 1), timeout_s)
+        return next(iter(cache.table.hashes_along(cache.path_of(layout, 1), 1)), None)
 
     def on_batch(self, payload: bytes) -> None:
         super().on_batch(payload)

@@ -264,6 +264,8 @@ class BackendCache:
             orphan = Orphan(parent, hashes.tobytes(), key, event.lora_name, media, now)
             self.orphans.add(orphan)
             self._new_orphans.append(orphan)
+            for tier in self.tiers:  # which may keep these blocks long after the GPU
+                tier.note_missed_events()
 
     def _place(self, parent: int | None, hashes: Hashes, key: bytes) -> bool:
         path = self.table.append(parent, hashes, key) or self.table.store(parent, hashes, key)

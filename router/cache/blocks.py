@@ -107,6 +107,15 @@ class BlockTable:
             parts.append(marks.ljust(end, b"\0"))
         return b"".join(parts)[first - rest[0][0].depth :] if rest else b""
 
+    def states_along(self, path: Path) -> bytearray:
+        """Up to the first block that has no place."""
+        states = bytearray()
+        for run, _, end in path:
+            if len(states) < run.depth or not (holding := run.holdings.get(self.owner)):
+                break
+            states += holding.states[:end]
+        return states
+
     def holdings_along(self, path: Path) -> list[Holding]:
         owner = self.owner
         return [run.holdings[owner] for run, _, _ in path if owner in run.holdings]
@@ -116,10 +125,7 @@ class BlockTable:
 
     def is_announced(self, key: bytes, blocks: int) -> bool:
         """Whether a prompt's leading `blocks` are all held, and an event stored the last."""
-        states = bytearray()
-        for run, _, end in self.tree.path_of(key, blocks):
-            if holding := run.holdings.get(self.owner):
-                states += holding.states[:end]
+        states = self.states_along(self.tree.path_of(key, blocks))
         return len(states) == blocks and ANNOUNCED in states[-1:] and ABSENT not in states
 
     def touch(self, path: Path) -> list[Holding]:

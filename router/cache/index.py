@@ -12,7 +12,7 @@ from router.cache.keys import layout_key
 from router.cache.orphans import KEEP_ORPHANS_S
 from router.cache.pull import Pull
 from router.cache.shared import MAX_TIER_BLOCKS, Shared
-from router.cache.tree import Holding, Path, PrefixTree, TreeMatch, match
+from router.cache.tree import INFERRED, Holding, Path, PrefixTree, TreeMatch, match
 from router.protocol.prompt import Layout, Prompt
 from router.protocol.replies import Usage
 
@@ -344,9 +344,17 @@ class Forecast:
             for tier, epoch in zip(cache.tiers, self._doubted, strict=True):
                 if epoch and not self._pull:
                     tier.note_kept(epoch)
-        if not cache.cpu.is_complete:
-            blocks = cache.geometry.full_blocks(min(actual, prompt.known_tokens))
-            cache.cpu.infer(cache.table, cache.path_of(prompt.layout, blocks))
+        if cache.cpu.is_complete:
+            return
+        # An engine offers its tier the whole of a prompt, or the rest after what it has loaded.
+        # No event names the blocks that were there already.
+        table, size = cache.table, cache.geometry.block_tokens
+        stored = table.marks_along(self._path(), 0, cache.cpu.number, True).rstrip(b"\0")
+        blocks = cache.geometry.full_blocks(min(actual, prompt.known_tokens))
+        path, first = cache.path_of(prompt.layout, max(blocks, len(stored))), 0
+        if actual != hit.gpu_tokens:  # what it loads, it announces
+            first = max(hit.gpu_tokens // size, table.states_along(path).rfind(INFERRED) + 1)
+        cache.cpu.infer(table, path, first)
 
     def _explain(self, usage: Usage, actual: int, parallel: bool, may_be_stale: bool) -> str:
         prompt, hit = self.prediction

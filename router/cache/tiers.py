@@ -240,14 +240,15 @@ class Tier:
         if self._clears:
             self.offered = _from_epoch(self._clears[-1])
 
-    def infer(self, table: BlockTable, path: Path) -> None:
-        """For blocks that the engine had. It offers every prompt to the tier, hits included."""
+    def infer(self, table: BlockTable, path: Path, first: int) -> None:
+        """Credits the blocks from `first` on that are on the GPU, though no event named them."""
         if self.is_complete or not self.names_chunks or self.chunk_blocks != 1:
             return
-        for run, _, end in path:
-            if (holding := run.holdings.get(table.owner)) and (end := min(end, holding.count)):
+        for run, _, end in path_from(path, first):
+            if holding := run.holdings.get(table.owner):
+                end = min(end, holding.count)
                 held = holding.marks[self.number][:end].translate(self.held).ljust(end, b"\0")
-                for gap in _GAPS(held):
+                for gap in _GAPS(held, max(0, first - run.depth)):
                     self._mark(table, holding, gap.start(), gap.end(), self.epoch)
                     self._has_inferred = True
 

@@ -110,7 +110,7 @@ async def test_it_opens_with_the_three_changes_that_save_the_most(
     await expect(cards.first).to_contain_text("tenant stamps")
     evicted = await router.metric("recomputed_tokens_total", cause="evicted")
     await expect(row(page, "#causes", "Evicted")).to_contain_text(f"{evicted:,.0f}")
-    await expect(page.locator("#evicted")).to_contain_text("Evicted how long before")
+    await expect(page.locator("#evicted")).to_contain_text("Evicted how long ago")
     await expect(cells(page, "#changes", "stamps")).to_contain_text(["messages[0] (user)", "160"])
     await expect(page.locator("#tenants tbody tr")).to_have_count(3)
     await expect(page.locator(".marks li")).to_contain_text(

@@ -1,6 +1,6 @@
 // Why tokens were recomputed, and what would fix it. The status page and the report share this.
 
-const AGES = { "10s": "under 10 s", "1m": "under 1 min", "10m": "under 10 min", "1h": "under 1 h", older: "over 1 h" };
+const AGES = { "10s": "under 10 s", "1m": "10 to 60 s", "10m": "1 to 10 min", "1h": "10 to 60 min", older: "over 1 h" };
 const MIN_ANALYZED = 0.9;
 
 const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 }).format;
@@ -9,15 +9,15 @@ const gpuTime = (seconds) => (seconds < 10 ? `${seconds.toFixed(2)} s` : duratio
 const owner = ({ model, tenant }) => [tenant && `tenant ${tenant}`, model].filter(Boolean).join(" · ");
 
 function adviceCard(one) {
-  const saving = `${compact(one.tokens)} tokens, ${gpuTime(one.gpu_seconds)} of GPU time`;
+  const saving = `Saves ${compact(one.tokens)} tokens and ${gpuTime(one.gpu_seconds)} of GPU time`;
   return element(
     "li",
     one.cause,
-    element("p", "gain", span("figure", points(one.hit_rate_gain)), span("note", `points · ${saving}`)),
+    element("p", "gain", span("figure", points(one.hit_rate_gain)), span("note", "points of hit rate")),
     element("h3", "", one.title),
     element("code", "", one.change),
     element("p", "", one.detail),
-    element("p", "note", owner(one)),
+    element("p", "note", [saving, owner(one)].filter(Boolean).join(" · ")),
   );
 }
 
@@ -44,8 +44,8 @@ function drawCauses({ causes, evicted_ago, recomputed_tokens, prompt_tokens }) {
   byId("recomputed").textContent = `${count(recomputed_tokens)} of ${count(prompt_tokens)}`;
   const ages = Object.entries(evicted_ago).filter(([, tokens]) => tokens > 0);
   const all = ages.reduce((sum, [, tokens]) => sum + tokens, 0);
-  const shares = ages.map(([age, tokens]) => `${AGES[age]} ${percent(tokens / all)}`);
-  byId("evicted").textContent = all ? `Evicted how long before they were needed: ${shares.join(", ")}.` : "";
+  const shares = ages.map(([age, tokens]) => span("", element("b", "", percent(tokens / all)), ` ${AGES[age]}`));
+  byId("evicted").replaceChildren(...(all ? [span("", "Evicted how long ago:"), ...shares] : []));
 }
 
 /** The columns that name a row, but for one that would be empty. */

@@ -14,7 +14,7 @@ from router.insight.report import Report
 from router.tools.analysis.replay import Analysis
 
 BAR_CELLS, MAX_SIZES = 24, 12
-_AGES = {"10s": "10 s", "1m": "1 min", "10m": "10 min", "1h": "1 h"}
+_AGES = {"10s": "under 10 s", "1m": "10 to 60 s", "10m": "1 to 10 min", "1h": "10 to 60 min"}
 
 
 def print_analysis(analysis: Analysis) -> None:
@@ -86,8 +86,7 @@ def _causes(report: Report) -> Table:
         table.add_row(one.meaning, f"{one.tokens:,}", f"{share:.1%}", _seconds(one.gpu_seconds))
         for age, tokens in report.evicted_ago.items() if one.cause == "evicted" else ():
             if tokens:
-                when = f"under {_AGES[age]}" if age in _AGES else "over 1 h"
-                table.add_row(f"  {when} before", f"{tokens:,}", style="dim")
+                table.add_row(f"  {_AGES.get(age, 'over 1 h')} ago", f"{tokens:,}", style="dim")
     return table
 
 

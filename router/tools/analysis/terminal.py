@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from rich import box
 from rich.console import Console
 from rich.padding import Padding
+from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
@@ -57,8 +58,8 @@ def _seconds(seconds: float) -> str:
     return f"{seconds:,.{0 if seconds >= 100 else 2}f}"
 
 
-def _bar(share: float) -> Text:
-    return Text("█" * round(BAR_CELLS * share), "dark_orange")
+def _bar(share: float) -> ProgressBar:
+    return ProgressBar(1, share, BAR_CELLS, complete_style="dark_orange")
 
 
 def _table(title: str, *headings: str) -> Table:

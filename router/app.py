@@ -111,6 +111,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     fleet, dispatcher = Fleet(settings, index), Dispatcher(index, settings.policy)
     core = Core(fleet, index, dispatcher, stats, time.monotonic)
     recorder = Recorder(settings, fleet, dispatcher.prefill_seconds)
+    stack.push_async_callback(recorder.close)
     stack.callback(asyncio.create_task(recorder.run()).cancel)
 
     def on_report(rank: Rank, report: EngineReport) -> None:

@@ -110,6 +110,7 @@ class Reuse(msgspec.Struct, gc=False):
     distance: int
     is_whole: bool  # the visit's whole prompt ends here, so the place is exact
     reason: Reason = UNKNOWN
+    presumed: int = 0  # as far as this it is taken to have hit, for want of a report
 
 
 @dataclass(slots=True)
@@ -201,7 +202,9 @@ class Analyst:
         # Templates differ in whether tools come before the system prompt.
         is_leading = change and change[0].kind in ("options", "system", "tools")
         for reuse in reuses:
-            if not (is_leading and reuse.reason != CACHED and not served.cache.is_imagined):
+            if is_leading and not served.cache.is_imagined:
+                split.take(min(reuse.stop, reuse.presumed), CACHED)
+            else:
                 _take_reuse(pool, served, split, reuse)
         if shared:
             split.take(
@@ -267,6 +270,8 @@ def _reuses(
 def _judge(pool: Pool, served: Served, sketch: Sketch, reuse: Reuse, is_last: bool) -> None:
     """Sets the reason for which it may have missed, and corrects its end by the hit."""
     cache, stamp = served.cache, reuse.visit.note
+    if is_blind := served.cached_tokens is None and not served.is_exact:
+        reuse.presumed = _presumed(pool, served, reuse)
     if cache.is_imagined:
         reuse.reason = _evicted(stamp, served.sent_at)
         return
@@ -274,26 +279,35 @@ def _judge(pool: Pool, served: Served, sketch: Sketch, reuse: Reuse, is_last: bo
     if is_last and held > reuse.stop:  # as far as the next mark, or into the reply
         most = (1 + PLACE_ERROR) * reuse.stop + cache.block_tokens + stamp.output_tokens
         reuse.stop = min(held, int(most), served.prompt_tokens)
-    if held >= reuse.stop:
-        reuse.reason = _loss(pool, served, stamp, reuse) or UNKNOWN
-        return
-    if loss := _loss(pool, served, stamp, reuse):
-        reuse.reason = loss
-        return
+    loss, missed = _loss(pool, served, stamp, reuse), reuse.stop - held
     error = float(cache.block_tokens)
     if not (reuse.is_whole or sketch.is_tokens):
         error = max(2 * error, PLACE_ERROR * reuse.stop, (reuse.stop - reuse.start) / 2)
-    is_blind = served.cached_tokens is None and not served.is_exact
-    if reuse.stop - held <= error and held and not is_blind:
+    if loss or missed <= 0:
+        reuse.reason = loss or UNKNOWN
+    elif missed <= error and held and not is_blind:
         reuse.stop = max(reuse.start, held)
     elif stamp.cache is not cache and not served.is_exact:
         reuse.reason = ELSEWHERE
-    elif (stamp.cache.removed_tokens or 0) - (stamp.removed_tokens or 0) >= (reuse.stop - held) / 2:
+    elif _may_have_removed(stamp, missed):
         reuse.reason = _evicted(stamp, served.sent_at)
-    elif is_blind:
-        reuse.reason = CACHED
-    elif stamp.cache.capacity_tokens == math.inf and stamp.removed_tokens is None:
-        reuse.reason = _evicted(stamp, served.sent_at)
+
+
+def _presumed(pool: Pool, served: Served, reuse: Reuse) -> int:
+    """How far an LRU cache would have hit."""
+    cache, stamp = served.cache, reuse.visit.note
+    written = 0 if cache.is_imagined else cache.written_tokens - stamp.written_tokens
+    removed = (cache.removed_tokens or 0) - (stamp.removed_tokens or 0)
+    is_intact = stamp.cache is cache and stamp.epoch == served.epoch and removed <= written
+    room = min(cache.capacity_tokens - written, pool.capacity_tokens - reuse.distance)
+    return int(min(reuse.start + room, reuse.stop)) if is_intact and cache.is_enabled else 0
+
+
+def _may_have_removed(stamp: Stamp, tokens: int) -> bool:
+    cache = stamp.cache
+    if cache.removed_tokens is None:
+        return cache.capacity_tokens == math.inf  # so that nothing tells against it
+    return cache.removed_tokens - (stamp.removed_tokens or 0) >= tokens / 2
 
 
 def _loss(pool: Pool, served: Served, stamp: Stamp, reuse: Reuse) -> Reason | None:
@@ -304,10 +318,11 @@ def _loss(pool: Pool, served: Served, stamp: Stamp, reuse: Reuse) -> Reason | No
     cache.refresh()
     if cache.epoch != stamp.epoch:
         return RESTART
-    # Without a report of the miss, it takes more to believe in one.
-    share = EARLY_EVICTION if served.cached_tokens is not None or served.is_exact else 1.0
-    has_turned = cache.written_tokens - stamp.written_tokens >= share * cache.capacity_tokens
-    if has_turned or reuse.distance >= share * pool.capacity_tokens:
+    written = cache.written_tokens - stamp.written_tokens
+    if (
+        max(written / cache.capacity_tokens, reuse.distance / pool.capacity_tokens)
+        >= EARLY_EVICTION
+    ):
         return _evicted(stamp, served.sent_at)
     return None
 
@@ -321,9 +336,7 @@ def _evicted(stamp: Stamp, now: float) -> Reason:
 def _take_reuse(pool: Pool, served: Served, split: _Split, reuse: Reuse) -> None:
     stamp, weight, taken = reuse.visit.note, reuse.visit.weight, {}
     split.take(reuse.start, NEW)
-    if served.cache.is_imagined:
-        room = int(pool.capacity_tokens) - reuse.distance
-        taken[CACHED] = split.take(min(reuse.stop, reuse.start + room), CACHED)
+    taken[CACHED] = split.take(min(reuse.stop, reuse.presumed), CACHED)
     if stamp.sent_at > served.sent_at and not served.cache.is_imagined:
         # That one came later and ended sooner, so what counts is what it found.
         if stamp.earlier:

@@ -80,10 +80,12 @@ class Ledger:
         total = predicted = sum(expected.tokens.values())
         scale = 1.0
         if due.predicted and not (lags or is_shared or queried - later > due.most_prompt):
-            total = max(0, min(max(predicted, computed - later), computed, due.most_prompt))
-            if due.is_estimated:
-                prompt = min(max(expected.prompt_tokens, queried - later), queried)
-                scale = prompt / max(1, expected.prompt_tokens)
+            if due.is_estimated:  # the later ones are taken to be as far off
+                prompts = expected.prompt_tokens + new.predicted.total().prompt_tokens + open_tokens
+                scale = max(queried - new.reported_prompt, 1) / prompts
+                scale = min(max(scale, 1 / ESTIMATE_FACTOR), ESTIMATE_FACTOR)
+            total = max(round(scale * predicted), computed - later)
+            total = max(0, min(total, computed, due.most_prompt))
         self._book(due.predicted, predicted, total, scale)
         queried -= round(scale * expected.prompt_tokens)
         self._queried = max(0, min(queried, later))

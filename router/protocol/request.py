@@ -148,9 +148,14 @@ class Request:
             )
         return self._outline
 
+    @property
+    def has_one_prompt(self) -> bool:
+        """And all of it: it is no batch, and continues no stored response."""
+        return self.path in APIS and self.prompts <= 1 and not self.stored_id
+
     def make_sketch(self, fields: Fields) -> None:
-        """From its fields, which it may have dropped. A batch or a continuation gets none."""
-        if self.path not in APIS or self.prompts > 1 or self.stored_id:
+        """From its fields, which it may have dropped."""
+        if not self.has_one_prompt:
             return
         layout = self.own_layout
         self.sketch = sketch_tokens(layout.tokens) if layout else sketch_request(self.path, fields)
@@ -162,7 +167,6 @@ class Request:
     def detach(self) -> None:
         """Works out all that its body tells, so that it can go to another process without."""
         self.outline()
-        self.make_sketch(self.fields)
         self._names = frozenset(name for name in self.fields if is_set(self.fields, name))
         self.drop_body()
 

@@ -82,6 +82,7 @@ class Plan:
         self._observer = observer
         self._started_at, self._hit_counter = clock(), rank.figures.hit
         self._adapter = adapter
+        self._is_decoder = False
         if adapter:
             rank.slots.enter(adapter, self._started_at)
         self.is_open, self._has_begun, self._is_served = True, False, False
@@ -99,6 +100,7 @@ class Plan:
 
     def take_over(self, prefill: "Plan", fields: dict[str, Any]) -> None:
         """For a decoder, which reports the prefiller's hit."""
+        self._is_decoder = True
         self.basis, self.predicted_tokens = prefill.basis, prefill.predicted_tokens
         self.fields, self.grids, self.is_checked = fields, prefill.grids, False
         if (prompt := prefill.lookup.prompt).exact:
@@ -221,7 +223,7 @@ class Plan:
             self._observer.made_room()
         self._stats.backends[self.backend.url].outcomes[self.outcome] += 1
         job.trace.decisions.append(decision)
-        if served and (self.is_checked or not job.api):
+        if served and not self._is_decoder:
             self._observer.served(self, usage, decision)
         if render and self.outcome == "ok":
             render.when_done(render.blame_if_rejected)

@@ -16,6 +16,7 @@ from router.log import log
 from router.protocol.errors import ApiError
 from router.protocol.jsontext import count
 from router.protocol.request import Caller, Request, read_request
+from router.protocol.sketch import Sketch
 
 PROCESSES = 2
 # A larger body stays in pieces and is parsed in another process: either would hold up the loop.
@@ -43,9 +44,21 @@ class Readers:
         self, path: str, body: list[bytes], caller: Caller
     ) -> tuple[Request, list[bytes]]:
         """The request, and its body if that was edited. Raises ApiError."""
-        if sum(map(len, body)) <= WHOLE_BODY_BYTES and not _has_many_values(text := b"".join(body)):
-            request = read_request(path, text, caller)
+        if is_quick_to_read(body):
+            request = read_request(path, b"".join(body), caller)
             return request, [request.edited_body] if request.edited_body else []
+        return await self._read_elsewhere(path, body, caller)
+
+    async def sketch(self, path: str, body: list[bytes]) -> Sketch | None:
+        """Of a body that has been read and edited before. Raises ApiError."""
+        if is_quick_to_read(body):
+            return _sketched(path, b"".join(body)).sketch
+        return (await self._read_elsewhere(path, body, None))[0].sketch
+
+    async def _read_elsewhere(
+        self, path: str, body: list[bytes], caller: Caller | None
+    ) -> tuple[Request, list[bytes]]:
+        """With no caller, it is sketched."""
         await self._slots.acquire()
         # Once begun it runs to its end, or the process would be left in the middle of a message.
         call = asyncio.create_task(self._call(pickle.dumps((path, caller)), body))
@@ -76,6 +89,17 @@ class Readers:
             return ApiError(503, "reader_failed", message).with_header("Retry-After", 1), []
         finally:
             self._slots.release()
+
+
+def is_quick_to_read(body: list[bytes]) -> bool:
+    return sum(map(len, body)) <= WHOLE_BODY_BYTES and not _has_many_values(b"".join(body))
+
+
+def _sketched(path: str, body: bytes) -> Request:
+    request = read_request(path, body, Caller(0, may_steer_engines=True))
+    request.make_sketch(request.fields)
+    request.drop_body()
+    return request
 
 
 def _has_many_values(text: bytes) -> bool:
@@ -128,9 +152,12 @@ def main() -> None:
         result: Request | ApiError
         edited = b""
         try:
-            result = read_request(path, source.read(body_bytes), caller)
-            edited = result.edited_body or b""
-            result.detach()
+            if caller:
+                result = read_request(path, source.read(body_bytes), caller)
+                edited = result.edited_body or b""
+                result.detach()
+            else:
+                result = _sketched(path, source.read(body_bytes))
         except ApiError as error:
             result = error.with_traceback(None)
         pickled = pickle.dumps(result)

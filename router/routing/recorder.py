@@ -4,6 +4,7 @@ A request waits for none of this. When the share is used up, requests are only c
 """
 
 import asyncio
+import contextlib
 import math
 import time
 from collections import deque
@@ -22,11 +23,13 @@ from router.insight.report import Report, build_report
 from router.insight.tally import Tally
 from router.policy.target import prefill_work
 from router.protocol.apis import TOKENIZING
+from router.protocol.errors import ApiError
 from router.protocol.jsontext import Fields
 from router.protocol.replies import Usage
 from router.protocol.request import Request
 from router.routing.job import Job
 from router.routing.plan import Plan
+from router.routing.reader import Readers, is_quick_to_read
 from router.routing.stats import Decision
 from router.settings import Settings
 
@@ -34,7 +37,8 @@ from router.settings import Settings
 CPU_SHARE, IDLE_SHARE, BUSY = 0.015, 1 / 3, 0.6
 BURST_S = 0.25
 TICK_S, SLICE_S, TIDY_S = 0.05, 0.001, 1.0
-MAX_WAITING, MAX_WAITING_BYTES = 1024, 16 << 20
+MAX_WAITING, MAX_WAITING_BYTES = 1024, 32 << 20
+READER_BYTE_S = 4e-9  # what a body costs in another process, with its way there
 MAX_SKIPPED_SHARE, SKIPS_LAST_S = 0.1, 120.0  # beyond it, a prompt that looks new may not be
 SILENT_S = 15.0  # without a reading of an engine's counters, after which predictions stand
 WINDOW_S, WINDOW_STEPS = 3600.0, 12
@@ -79,25 +83,37 @@ class Recorder:
         self._caches: dict[Rank, _RankCache] = {}
         self._models: set[str] = set()
         self._bodies: dict[Request, Fields] = {}  # that are yet to be sketched
+        self._unread: dict[Request, list[bytes]] = {}  # the same, which another process has read
         self._body_bytes = 0
+        self._readers = Readers()  # its own, so that no request waits for one
         self._ended: deque[tuple[Served, _RankCache, Request, Scope, Decision]] = deque()
         self._credit_s = BURST_S
         self._analyzed = self._skipped = 0.0  # requests, lately
         self._snapshots = deque([_Snapshot(time.monotonic(), Tally(), {})], WINDOW_STEPS)
 
+    async def close(self) -> None:
+        await self._readers.close()
+
     def keep_body(self, job: Job) -> None:
         """For a moment, since the request itself lets go of it at its first token."""
-        request = job.request
+        if self._credit_s <= 0:
+            return
+        request, size = job.request, job.body.size
         if (
-            self._credit_s > 0
-            and job.api
-            and request.fields
-            and self._body_bytes < MAX_WAITING_BYTES
-            and len(self._bodies) < MAX_WAITING
-            and not (request.sketch or request in self._bodies)
+            size
+            and request.has_one_prompt
+            and self._body_bytes + size <= MAX_WAITING_BYTES
+            and len(self._bodies) + len(self._unread) < MAX_WAITING
+            and not self._is_kept(request)
         ):
-            self._bodies[request] = request.fields
-            self._body_bytes += job.body.size
+            self._body_bytes += size
+            if request.fields:
+                self._bodies[request] = request.fields
+            else:
+                self._unread[request] = job.body.pieces
+
+    def _is_kept(self, request: Request) -> bool:
+        return request.sketch is not None or request in self._bodies or request in self._unread
 
     def note(self, plan: Plan, usage: Usage | None, decision: Decision) -> None:
         """For a request whose prompt an engine has computed, or found in its cache."""
@@ -119,16 +135,14 @@ class Recorder:
             decision.predicted_tokens,
             decision.best_tokens,
         )
-        if request.fields:  # as at a prefill stage
-            self.keep_body(job)
-        has_room = len(self._ended) < MAX_WAITING and self._credit_s > -BURST_S
-        if has_room and (request.sketch or request in self._bodies):
+        self.keep_body(job)  # which a prefill stage still has
+        if self._is_kept(request) and len(self._ended) < MAX_WAITING:
             adapter = request.model if request.model in plan.backend.adapters else None
             scope = _scope(tenant.caller.cache_group, adapter, request.salt)
             self._ended.append((served, cache, request, scope, decision))
             cache.waiting_tokens += served.prompt_tokens
         else:
-            is_skipped = job.api is not None and (self._credit_s <= 0 or bool(self._ended))
+            is_skipped = request.has_one_prompt
             self._skipped += is_skipped
             self.analyst.count(served, is_skipped)
 
@@ -153,7 +167,7 @@ class Recorder:
     async def run(self) -> None:
         then, cpu_then, tidy_at = time.monotonic(), time.process_time(), 0.0
         while True:
-            await asyncio.sleep(0 if self._bodies or self._ended else TICK_S)
+            await asyncio.sleep(0 if self._bodies or self._unread or self._ended else TICK_S)
             now, cpu = time.monotonic(), time.process_time()
             if now - then >= TICK_S:
                 idle_s = max(0.0, BUSY * (now - then) - (cpu - cpu_then))
@@ -163,7 +177,19 @@ class Recorder:
             if now >= tidy_at:
                 self._tidy(now)
                 tidy_at = now + TIDY_S
+            if self._unread:
+                await self._read_next()
             self.work()
+
+    async def _read_next(self) -> None:
+        request, body = next(iter(self._unread.items()))
+        size, began_s = sum(map(len, body)), time.thread_time()
+        with contextlib.suppress(ApiError):
+            request.sketch = await self._readers.sketch(request.path, body)
+        del self._unread[request]
+        # The loop's own time includes other work if it has waited.
+        has_waited = not is_quick_to_read(body)
+        self._credit_s -= READER_BYTE_S * size if has_waited else time.thread_time() - began_s
 
     def work(self) -> None:
         """One slice of what is waiting."""
@@ -172,9 +198,11 @@ class Recorder:
             if self._bodies:
                 request, fields = self._bodies.popitem()
                 request.make_sketch(fields)
+            elif self._ended[0][2] in self._unread:
+                break
             else:
                 self._explain(*self._ended.popleft())
-        if not self._bodies:
+        if not (self._bodies or self._unread):
             self._body_bytes = 0
         self._credit_s -= time.thread_time() - began_s
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from router.insight.tally import CAUSES
-from router.routing import intake, recorder
+from router.routing import reader, recorder
 from tests.support.prompts import COMPLETIONS, MODEL, body_for, chat, words
 from tests.support.replies import answer
 from tests.support.waiting import eventually
@@ -149,13 +149,13 @@ async def test_a_tenants_view_depends_on_no_other_tenant(start_backend, start_ro
     assert "rule" not in json.dumps(whole)
 
 
+@pytest.mark.parametrize(("workers", "padding"), [(1, reader.WHOLE_BODY_BYTES), (2, 10_000)])
 async def test_a_body_that_another_process_reads_is_analyzed(
-    start_backend, start_router, monkeypatch
+    start_backend, start_router, workers, padding
 ):
-    monkeypatch.setattr(intake, "WHOLE_BODY_BYTES", 100)
-    router = await start_router(await start_backend())
+    router = await start_router(await start_backend(), workers=workers)
     for number in range(2):
-        await router.post(stamped(number))
+        await router.post(stamped(number) | {"user": "x" * padding})
     assert await causes(router, 800) == {"new": 416, "prompt_changed": 384}
 
 

@@ -92,7 +92,9 @@ def test_each_cause_alone(engine, start_router, prompts, mode):
     history = [prompts.words(100) for _ in range(9)]
     for field, body in {
         "messages[0] (system)": lambda n: asking(f"It is 10:0{n}.{rules}", prompts.words(5)),
-        "tools[0]": lambda n: asking("Hi", prompts.words(5), tools=shuffled_tools(n, 8)),
+        "tools[0]": lambda n: asking(
+            "Hi", prompts.words(5), tools=shuffled_tools(n), tool_choice="none"
+        ),
         "messages[2] (assistant)": lambda n: asking("Be", history[0], f"[cut {n}]", *history[2:]),
     }.items():
         with counting(router, engine):
@@ -171,7 +173,7 @@ def test_a_restart_with_twice_the_cache_gives_the_forecast_and_shows_as_a_cause(
         bodies.append(asking(systems[user % 3], *chats[user]))
 
     def hit_rate(server):
-        router = start_router(server, mode="auto")
+        router = start_router(server, mode="auto", WARMROUTE_POLICY="round-robin")  # no warming
         with counting(router, server) as found:
             tokens = sum(send(router, body) for body in bodies)
         return router, 1 - found.total() / tokens

@@ -25,15 +25,19 @@ class Scope(NamedTuple):
 
     key: int
     owner: int  # a short tag for each of ISOLATIONS
+    realm: int  # only scopes with the same one are compared
 
     @classmethod
-    def of(cls, cache_group: str | None, adapter: str | None, salt: str | None) -> "Scope":
+    def of(
+        cls, cache_group: str | None, adapter: str | None, salt: str | None, is_apart: bool = False
+    ) -> "Scope":
+        """A cache group that `is_apart` is compared with no other."""
         key = owner = 0
         for name in (cache_group, adapter, salt):
             own = xxh3_64_intdigest(name.encode(errors="replace")) if name else 0
             key = xxh3_64_intdigest(own.to_bytes(8), key)
             owner = owner << _TAG_BITS | own % (1 << _TAG_BITS)
-        return cls(key, owner)
+        return cls(key, owner, cls.of(cache_group, None, None).key if is_apart else 0)
 
 
 class Isolation:
@@ -49,6 +53,7 @@ class Isolation:
         """
         slots, owner, own, stop, difference = self._slots, scope.owner, first, 0, 0
         for number, mark in enumerate(marks[first:], first + 1):
+            mark ^= scope.realm
             entry = mark >> _OWNER_BITS << _OWNER_BITS | owner
             if not (unlike := slots[mark % _MARK_SLOTS] ^ entry):
                 own = number

@@ -43,6 +43,7 @@ MAX_SKIPPED_SHARE, SKIPS_LAST_S = 0.1, 120.0  # beyond it, a prompt that looks n
 SILENT_S = 15.0  # without a reading of an engine's counters, after which predictions stand
 WINDOW_S, WINDOW_STEPS = 3600.0, 12
 MAX_MODELS, OTHER_MODELS = 64, "other"
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 _scope = lru_cache(1024)(Scope.of)
 
@@ -77,6 +78,8 @@ class Recorder:
     ) -> None:
         self.analyst = Analyst()
         self.tenants = list(settings.tenants) or [""]
+        # A tenant who reaches the admin port could guess at a prompt, and watch `isolated`.
+        self._hides_tenants = settings.admin_host not in _LOOPBACK
         self._settings = settings
         self._fleet = fleet
         self._prefill_seconds = prefill_seconds
@@ -138,7 +141,7 @@ class Recorder:
         self.keep_body(job)  # which a prefill stage still has
         if self._is_kept(request) and len(self._ended) < MAX_WAITING:
             adapter = request.model if request.model in plan.backend.adapters else None
-            scope = _scope(tenant.caller.cache_group, adapter, request.salt)
+            scope = _scope(tenant.caller.cache_group, adapter, request.salt, self._hides_tenants)
             self._ended.append((served, cache, request, scope, decision))
             cache.waiting_tokens += served.prompt_tokens
         else:

@@ -45,6 +45,7 @@ async def test_headers_and_fields_are_listed(router):
     state = (await router.admin("/state")).json
     assert first_column("Headers") == {name for name in headers if "warmroute" in name}
     assert first_column("Explain") == field_names(await router.explain(chat()))
+    assert first_column("Insight") == set((await router.admin("/insight")).json)
     assert first_column("State") == field_names(state)
     assert first_column("Log fields") | {"request_id", "route", "age_s"} == set(
         state["decisions"][0]

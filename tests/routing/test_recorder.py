@@ -149,6 +149,16 @@ async def test_a_tenants_view_depends_on_no_other_tenant(start_backend, start_ro
     assert "rule" not in json.dumps(whole)
 
 
+async def test_tenants_are_not_compared_if_they_might_reach_the_admin_port(
+    start_backend, start_router, monkeypatch
+):
+    monkeypatch.setattr(recorder, "_LOOPBACK", ())
+    router = await start_router(await start_backend(), tenants=TENANTS)
+    for name, body in (("theirs", P), ("ours", P), ("ours", P | {"cache_salt": "own"})):
+        await router.post(body, headers={"x-api-key": f"key-{name}"})
+    assert await causes(router, 800, tenant="ours") == {"new": 416, "isolated": 384}
+
+
 @pytest.mark.parametrize(("workers", "padding"), [(1, reader.WHOLE_BODY_BYTES), (2, 10_000)])
 async def test_a_body_that_another_process_reads_is_analyzed(
     start_backend, start_router, workers, padding

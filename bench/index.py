@@ -6,101 +6,27 @@ Each fleet is built in a process of its own, from frames shaped like vLLM's. Tim
 import gc
 import multiprocessing
 import random
-import resource
 import statistics
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgpack
 import orjson
 
+from bench.index_stalls import peak_bytes, print_stalls
+from bench.index_traffic import BLOCK, VOCABULARY, Traffic, offloaded, removed, salted, stored
 from bench.rig.report import print_table, progress
-from router.cache.backend import BackendCache
-from router.cache.index import CacheIndex
+from router.cache.backend import EVENT_TRAIL_S, BackendCache
+from router.cache.index import CacheIndex, Forecast
 from router.engines.vllm.events import decode_batch
 from router.protocol.prompt import Layout, Prompt, pack_tokens
+from router.protocol.replies import Usage
 
-BLOCK = 16
-VOCABULARY = 150_000
 PROMPT_TOKENS = 32_768
-RUNNING = 16
-SYSTEM_PROMPTS, SYSTEM_BLOCKS = 4, 64
 TURN_TOKENS = 1024
-# Replaced for each backend, so that no two share the storage of a block.
-SALT = "salt-000000"
-
-
-class Traffic:
-    """The frames of one engine that serves conversations and evicts the least recently used."""
-
-    def __init__(self, capacity_blocks: int) -> None:
-        self._rng = random.Random(0)
-        self._free = capacity_blocks
-        self._events: list[dict[str, Any]] = []
-        self._idle: deque[list[int]] = deque()
-        self._systems = [self._store(None, SYSTEM_BLOCKS)[-1] for _ in range(SYSTEM_PROMPTS)]
-        self._running = [self._begin_turn() for _ in range(RUNNING)]
-
-    def frames(self, blocks: int) -> list[bytes]:
-        """The steps that store this many more blocks. In each, one request fills a block."""
-        frames = []
-        while blocks > 0:
-            hashes, output_blocks = self._running.pop(0)
-            hashes += self._store(hashes[-1], 1)
-            if output_blocks > 1:
-                self._running.append((hashes, output_blocks - 1))
-            else:
-                self._idle.append(hashes)
-                self._running.append(self._begin_turn())
-            blocks -= sum(len(event.get("token_ids", ())) for event in self._events) // BLOCK
-            frames.append(msgpack.packb([time.time(), self._events, 0]))
-            self._events = []
-        return frames
-
-    def _begin_turn(self) -> tuple[list[int], int]:
-        rng = self._rng
-        goes_on = len(self._idle) > 1 and len(self._idle[-1]) < 256 and rng.random() < 0.5
-        hashes = self._idle.pop() if goes_on else []
-        parent = hashes[-1] if goes_on else rng.choice(self._systems)
-        hashes += self._store(parent, rng.randint(8, 120))
-        return hashes, rng.randint(4, 28)
-
-    def _store(self, parent: int | None, blocks: int) -> list[int]:
-        rng = self._rng
-        self._free -= blocks
-        while self._free < 0 and self._idle:
-            evicted = {"block_hashes": [self._idle[0].pop()], "medium": "GPU", "group_idx": 0}
-            self._events.append({"type": "BlockRemoved", **evicted})
-            self._free += 1
-            if not self._idle[0]:
-                self._idle.popleft()
-        event = stored(rng, parent, rng.choices(range(VOCABULARY), k=blocks * BLOCK))
-        if parent is None:
-            event["extra_keys"][0] = [SALT]
-        self._events.append(event)
-        return list(event["block_hashes"])
-
-
-def stored(rng: random.Random, parent: int | None, tokens: list[int]) -> dict[str, Any]:
-    blocks = len(tokens) // BLOCK
-    return {
-        "type": "BlockStored",
-        "block_hashes": [rng.getrandbits(64) for _ in range(blocks)],
-        "parent_block_hash": parent,
-        "token_ids": tokens,
-        "block_size": BLOCK,
-        "lora_id": None,
-        "medium": "GPU",
-        "lora_name": None,
-        "extra_keys": [None] * blocks,
-        "group_idx": 0,
-        "kv_cache_spec_kind": "full_attention",
-    }
 
 
 @dataclass
@@ -110,6 +36,7 @@ class Match:
     orjson: float
     packed: float
     with_packing: float
+    request: float  # all that the index does for it, from the match to the reply
 
 
 @dataclass
@@ -125,23 +52,23 @@ class Result:
 def measure(backends: int, blocks_each: int, long_prompt: bool = False) -> Result:
     traffic = Traffic(blocks_each)
     filling, steady = traffic.frames(blocks_each), traffic.frames(blocks_each)
-    index, result, before = CacheIndex(), Result(), _peak_bytes()
+    index, result, before = CacheIndex(), Result(), peak_bytes()
     caches = [index.add_backend() for _ in range(backends)]
     for number, cache in enumerate(caches):
         cache.has_events = True
-        salt = f"salt-{number:06}".encode()
-        _ingest(cache, [filling[0].replace(SALT.encode(), salt), *filling[1:]])
+        _ingest(cache, salted(filling, number))
         result.msgpack_us += _time_us(lambda: deque(map(msgpack.unpackb, steady), maxlen=0))
         result.ingest_us += _time_us(lambda cache=cache: _ingest(cache, steady))
         if +cache.skipped or cache.table.blocks != blocks_each:
             raise RuntimeError(f"the index holds {cache.table.blocks} of {blocks_each} blocks")
     result.blocks = backends * blocks_each
-    result.bytes_per_block = (_peak_bytes() - before) / result.blocks
+    result.bytes_per_block = (peak_bytes() - before) / result.blocks
     result.msgpack_us /= result.blocks
     result.ingest_us /= result.blocks
     result.full_collection_ms = _time_us(gc.collect) / 1000
     result.matches["conversation"] = _match_conversation(index, caches)
     result.matches["document"] = _match_document(index, caches, PROMPT_TOKENS)
+    result.matches["document in every tier"] = _match_offloaded(index, caches)
     if long_prompt:
         result.matches["long document"] = _match_document(index, caches, 10 * PROMPT_TOKENS)
     return result
@@ -173,6 +100,17 @@ def _match_document(index: CacheIndex, caches: list[BackendCache], length: int) 
     return _match(index, caches, tokens, [length] * len(caches))
 
 
+def _match_offloaded(index: CacheIndex, caches: list[BackendCache]) -> Match:
+    rng = random.Random(2)
+    tokens = rng.choices(range(VOCABULARY), k=PROMPT_TOKENS + 1)
+    event = stored(rng, None, tokens[:-1])
+    hashes = event["block_hashes"]
+    frame = msgpack.packb([0.0, [event, *offloaded(hashes), removed(hashes[::-1], "GPU")], 0])
+    for cache in caches:
+        _ingest(cache, [frame])
+    return _match(index, caches, tokens, [PROMPT_TOKENS] * len(caches))
+
+
 def _chunks(rng: random.Random, tokens: list[int], size: int, forks: bool) -> Iterator[bytes]:
     parent = None
     for start in range(0, len(tokens), size):
@@ -188,14 +126,30 @@ def _match(
 ) -> Match:
     text, packed = orjson.dumps(tokens), pack_tokens(tokens)
     hits = index.match(Prompt.whole(Layout(packed)), caches, 0.0)
-    if [hit.tokens for hit in hits] != [min(count, len(tokens) - BLOCK) for count in held]:
+    longest = (len(tokens) - 1) // BLOCK * BLOCK
+    if [hit.tokens for hit in hits] != [min(count, longest) for count in held]:
         raise RuntimeError("the match is wrong")
-    calls = [
-        lambda: orjson.loads(text),
-        lambda: index.match(Prompt.whole(Layout(packed)), caches, 0.0),
-        lambda: index.match(Prompt.whole(Layout(pack_tokens(tokens))), caches, 0.0),
-    ]
-    rounds = [[_time_us(call) for call in calls] for _ in range(101)]
+
+    def serve(prompt: Prompt) -> None:
+        hit = index.match(prompt, caches, 0.0)[0]
+        forecast = Forecast(index, caches[0], prompt, hit, 0.0)
+        forecast.stayed_exact()
+        forecast.check(Usage(prompt.total_tokens, hit.tokens, 1), parallel=False)
+        forecast.close(False, -2 * EVENT_TRAIL_S)  # so that the next round finds no trace of it
+
+    def one_round() -> list[float]:
+        # Copies, since the index remembers the last prompt that it has looked up.
+        same = Prompt.whole(Layout(bytes(bytearray(packed))))
+        next_turn = Prompt.whole(Layout(packed + pack_tokens(tokens[:TURN_TOKENS])))
+        calls = [
+            lambda: orjson.loads(text),
+            lambda: index.match(same, caches, 0.0),
+            lambda: index.match(Prompt.whole(Layout(pack_tokens(tokens))), caches, 0.0),
+            lambda: serve(next_turn),
+        ]
+        return list(map(_time_us, calls))
+
+    rounds = [one_round() for _ in range(101)]
     return Match(*map(statistics.median, zip(*rounds, strict=True)))
 
 
@@ -203,11 +157,6 @@ def _time_us(call: Callable[[], object]) -> float:
     start = time.process_time_ns()
     call()
     return (time.process_time_ns() - start) / 1000
-
-
-def _peak_bytes() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def _in_own_process(backends: int, blocks_each: int, long_prompt: bool = False) -> Result:
@@ -222,6 +171,8 @@ def _print_measures(result: Result) -> None:
         for name, match in result.matches.items()
         for label, ours in (("packed", match.packed), ("with packing", match.with_packing))
     ]
+    turn = result.matches["conversation"]
+    rows.append(("A conversation's next turn, from match to reply", turn.request, turn.orjson))
     rows.append(("Ingest, per block", result.ingest_us, result.msgpack_us))
     print_table(
         ["Measure", "warmroute", "Yardstick", "Result"],
@@ -268,6 +219,7 @@ def main() -> None:
     long = base.matches["long document"]
     rows.append(("10x prompt", f"{base.blocks:,}", _beside(long.packed, long.orjson), "", ""))
     print_table(["Size", "Blocks", "Match", "Ingest per block", "Memory per block"], rows)
+    print_stalls()
 
 
 if __name__ == "__main__":

@@ -205,11 +205,10 @@ class BackendCache:
             blocks = int(capacity * self.history_share)
             places = 2 * blocks
         is_due = table.trim()
-        if offloads.is_seen:
+        if offloads.has_changed:
             self.has_chunks = self.cpu.chunk_blocks > 1 or self.storage.chunk_blocks > 1
             is_due |= offloads.shrink(table)
-            places += offloads.blocks + offloads.spare_places(table)
-        return table.shrink(blocks, places) or is_due
+        return table.shrink(blocks, places + offloads.spare_places) or is_due
 
     def expire(self, now: float) -> None:
         self.orphans.expire(now)
@@ -270,8 +269,7 @@ class BackendCache:
     def _place(self, parent: int | None, hashes: Hashes, key: bytes) -> bool:
         path = self.table.append(parent, hashes, key) or self.table.store(parent, hashes, key)
         if self._offloads.is_seen:
-            for tier in self.tiers:
-                tier.place(self.table, hashes)
+            self._place_in_tiers(hashes)
         for run, _, end in path if self.claims else ():
             for stake in tuple(run.stakes):
                 if stake.end <= end and (claim := self.claims.get(stake)):
@@ -280,6 +278,12 @@ class BackendCache:
                     self.note_announced(claim)
                     self.release(claim)
         return bool(path)
+
+    def _place_in_tiers(self, hashes: Iterable[int]) -> None:
+        for tier in self.tiers:
+            if tier.unplaced:
+                tier.place(self.table, hashes)
+                self._offloads.has_changed = True
 
     def _place_children(self, parents: Iterable[int]) -> None:
         waiting = self.orphans.take_children(parents)
@@ -409,8 +413,7 @@ class BackendCache:
                 last_hash = stand_in
         if last_hash is not None:
             table.name(holding, position, array("Q", [last_hash]))
-            for tier in self.tiers:
-                tier.place(table, [last_hash])
+            self._place_in_tiers([last_hash])
         for group in groups:
             hashes = table.hashes_along(self.path_of(layout, blocks), blocks)
             needed = group.needed(hashes, self.geometry.block_tokens)

@@ -95,17 +95,29 @@ class BlockTable:
             packed += bytes((run.depth + end) * HASH_BYTES - len(packed))
         return unpack(packed)
 
-    def marks_along(self, path: Path, first: int, tier: int, past_gaps: bool) -> bytes:
-        """One tier's marks from a block on. The zeros at the end may be left out."""
+    def marks_along(self, path: Path, first: int, tier: int) -> bytes:
+        """One tier's marks from a block on."""
         rest, parts = path_from(path, first), []
         for run, _, end in rest:
             holding = run.holdings.get(self.owner)
-            marks = holding.marks[tier][:end] if holding else b""
-            if len(marks) < end and not past_gaps:
-                parts.append(marks)
-                break
-            parts.append(marks.ljust(end, b"\0"))
+            parts.append(holding.marks[tier][:end].ljust(end, b"\0") if holding else bytes(end))
         return b"".join(parts)[first - rest[0][0].depth :] if rest else b""
+
+    def marked_until(self, path: Path, block: int, tier: int, counted: bytes) -> int:
+        """The first block from this one on that has no mark which `counted` translates to 1."""
+        owner = self.owner
+        for run, _, end in path_from(path, block):
+            if (holding := run.holdings.get(owner)) is None:
+                break
+            marks, depth = holding.marks[tier], run.depth
+            if not counted[1]:  # else every mark counts
+                marks = marks.translate(counted)
+            if (gap := marks.find(0, block - depth, end)) >= 0:
+                return depth + gap
+            if len(marks) < end:
+                return max(block, depth + len(marks))
+            block = depth + end
+        return block
 
     def states_along(self, path: Path) -> bytearray:
         """Up to the first block that has no place."""
@@ -222,9 +234,9 @@ class BlockTable:
         Where the hashes before it are the blocks before it, they go in the same step.
         """
         last = hashes[-1]
-        if not (place := self.locate(last)):
+        holding = self._directory.get(last)
+        if holding is None or not (stop := position_of(last, holding.hashes) + 1):
             return False
-        holding, stop = place[0], place[1] + 1
         chained = min(stop, len(hashes))
         while chained > 1 and not self._are_single(holding, stop, hashes[-chained:]):
             chained //= 2
@@ -334,6 +346,8 @@ class BlockTable:
 
         Lost removals would else pile up, and each keeps the removed blocks before it on record.
         """
+        if self.blocks <= blocks and self.places <= places:
+            return False
         for _ in range(STEP_HOLDINGS):
             if self.blocks > blocks:
                 holding = next(iter(self._by_use))
@@ -377,16 +391,15 @@ class BlockTable:
 
     def trim(self) -> bool:
         """One step of freeing the blocks that were removed longest ago. As `shrink`."""
-        remembered = self._remembered_blocks()
-        if self.untrimmed_blocks <= remembered:
+        if not self.untrimmed_blocks or self.untrimmed_blocks <= (kept := self._remembered()):
             return False
         for holding in list(islice(self._untrimmed, STEP_HOLDINGS)):
             self.trim_now(holding)
-            if self.untrimmed_blocks <= remembered:
+            if self.untrimmed_blocks <= kept:
                 return False
         return True
 
-    def _remembered_blocks(self) -> int:
+    def _remembered(self) -> int:
         return max(_MIN_REMEMBERED_BLOCKS, self.blocks // 16)
 
     def trim_now(self, holding: Holding) -> None:

@@ -11,7 +11,7 @@ from router.cache.blocks import BlockTable
 from router.cache.groups import FULL_KINDS, agreed_hit, agreed_load
 from router.cache.hashes import Hashes
 from router.cache.keys import Geometry
-from router.cache.tiers import Tier
+from router.cache.tiers import CPU, Tier
 from router.cache.tree import Path, TreeMatch
 from router.protocol.prompt import Prompt
 
@@ -60,10 +60,15 @@ def full_hit(cache: BackendCache, prompt: Prompt, found: TreeMatch, moment: int 
         claimed = found.claimed_whole.get(table.owner, 0)
     local = max(on_gpu, claimed)
     cpu = storage = 0
-    if table.owner in found.goes_on or on_gpu < held or cache.has_chunks:
+    if groups or cache.has_chunks or cache.storage.entries:
         holders = [(tier, table, tier.held) for tier in cache.tiers if tier.entries]
-        if holders:
+        if holders and (table.owner in found.goes_on or on_gpu < held or cache.has_chunks):
             cpu, storage, _ = _load(cache, prompt, path, local, holders, moment)
+    elif cache.cpu.entries:  # the usual case, in a third of the time
+        end = table.marked_until(path, local, CPU, cache.cpu.held)
+        if not cache.cpu.loads_last_block:
+            end = min(end, readable_blocks(prompt, cache.geometry))
+        cpu = max(0, end - local) * size
     pending, tokens = (local - on_gpu) * size, local * size + cpu + storage
     if cache.drops_last_block:
         tokens = max(0, tokens - size)
@@ -111,12 +116,10 @@ def _load(
     limit = geometry.full_blocks(prompt.known_tokens)
     if not pulls and not any(tier.loads_last_block for tier, _, _ in holders):
         limit = readable_blocks(prompt, geometry)
-    start, past_gaps = local - local % chunk, chunk > 1 or len(holders) > 1
-    held = [
-        table.marks_along(path, start, tier.number, past_gaps)[chunk - 1 : limit - start : chunk]
-        .translate(counted)
-        for tier, table, counted in holders
-    ]  # fmt: skip
+    start, held = local - local % chunk, []
+    for tier, table, counted in holders:
+        marks = table.marks_along(path, start, tier.number)
+        held.append(marks[chunk - 1 : limit - start : chunk].translate(counted))
     turns = _take_turns(held)
     first, end = local * size, (start + chunk * turns[-1][1]) * size if turns else 0
     tokens = [0, 0, 0]

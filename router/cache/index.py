@@ -349,7 +349,7 @@ class Forecast:
         # An engine offers its tier the whole of a prompt, or the rest after what it has loaded.
         # No event names the blocks that were there already.
         table, size = cache.table, cache.geometry.block_tokens
-        stored = table.marks_along(self._path(), 0, cache.cpu.number, True).rstrip(b"\0")
+        stored = table.marks_along(self._path(), 0, cache.cpu.number).rstrip(b"\0")
         blocks = cache.geometry.full_blocks(min(actual, prompt.known_tokens))
         path, first = cache.path_of(prompt.layout, max(blocks, len(stored))), 0
         if actual != hit.gpu_tokens:  # what it loads, it announces

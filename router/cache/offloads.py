@@ -23,7 +23,7 @@ class Offloads:
 
     def start_over(self) -> None:
         self.tiers = Tier(CPU, self._shared.clock), Tier(STORAGE, self._shared.clock)
-        self.is_seen = False
+        self.is_seen = self.has_changed = False
         self._allowance()
 
     def note_hashes(self, event: BlockStored) -> None:
@@ -66,7 +66,7 @@ class Offloads:
         hashes: Hashes,
         is_described: bool,
     ) -> None:
-        self.is_seen = True
+        self.is_seen = self.has_changed = True
         if group is None or group == lead:
             tier.store(table, hashes, is_described)
         else:
@@ -74,7 +74,7 @@ class Offloads:
 
     def remove(self, table: BlockTable, lead: int, event: BlockRemoved) -> None:
         self.flush(table, lead)
-        self.is_seen = True
+        self.is_seen = self.has_changed = True
         tier, hashes = self.tiers[_tier_number(event.medium)], short_hashes(event.block_hashes)
         if event.group_idx is None or event.group_idx == lead:
             tier.remove(table, hashes)
@@ -96,20 +96,18 @@ class Offloads:
         is_due = storage.shrink(table, max(0, allowance - cpu.blocks))
         is_due |= cpu.shrink(table, allowance)
         # A block whose removal was lost keeps the removed ones before it on record.
-        if table.offloaded_places > 2 * self._counted_blocks + self.spare_places(table):
-            oldest = next(iter(table.offloaded))
+        if table.offloaded_places - table.untrimmed_blocks > self.spare_places + self.blocks:
+            oldest, is_due = next(iter(table.offloaded)), True
             for tier in self.tiers:
                 if oldest in table.offloaded:
                     tier.forget(table, oldest)
-            return True
+        self.has_changed = is_due
         return is_due
-
-    def spare_places(self, table: BlockTable) -> int:
-        """A tier may keep just the end of a run, and removed blocks are freed late."""
-        return 64 * MAX_RUN_BLOCKS + table.untrimmed_blocks
 
     def _allowance(self) -> int:
         before, self._counted_blocks = self._counted_blocks, self.blocks
+        # A tier may keep just the end of a run.
+        self.spare_places = self._counted_blocks + 64 * MAX_RUN_BLOCKS * self.is_seen
         return self._shared.tier_allowance(before, self._counted_blocks)
 
     @property

@@ -46,7 +46,7 @@ class Pull:
         path = source.path_of(prompt.layout, geometry.full_blocks(prompt.known_tokens))
         # A hybrid model's hit may end anywhere, whereas others can only go on with the next chunk.
         stop = prompt.total_tokens if source.side_groups else self._stop + source.cpu.chunk_blocks
-        marks = source.table.marks_along(path, self._stop, source.cpu.number, True)
+        marks = source.table.marks_along(path, self._stop, source.cpu.number)
         if not marks[: stop - self._stop].strip(b"\0"):
             return True
         return all(one.marked_at <= self._version for one in source.table.holdings_along(path))

@@ -60,6 +60,6 @@ class RadixTable(BlockTable):
         if first:
             self._index(holding, hashes_of(holding, first - 1, first))
 
-    def _remembered_blocks(self) -> int:
+    def _remembered(self) -> int:
         """No tier announces a block by its hash alone, so a removed one is of no more use."""
         return 0

@@ -46,7 +46,7 @@ class Tier:
         self.loads_last_block = False
         self.capacity_blocks: int | None = None  # once it has evicted
         self.side_groups: dict[int, HashValues] = {}  # their epochs
-        self._unplaced: dict[int, int] = {}
+        self.unplaced: dict[int, int] = {}  # the epochs of hashes that have no place
 
         self.epoch = 1
         self._entries_of: Counter[int] = Counter()  # by epoch
@@ -97,22 +97,20 @@ class Tier:
             if former and (not is_described or self.chunk_blocks == 1):
                 self.note_lost(table, max(former))
         for block_hash in unknown:
-            self._count(self._unplaced.pop(block_hash, 0), -1)
-            self._unplaced[block_hash] = self.epoch
+            self._count(self.unplaced.pop(block_hash, 0), -1)
+            self.unplaced[block_hash] = self.epoch
         self._count(self.epoch, len(unknown))
-        if (excess := len(self._unplaced) - MAX_UNPLACED) > 0:
-            for block_hash in list(islice(self._unplaced, excess + MAX_UNPLACED // 64)):
-                self._count(self._unplaced.pop(block_hash), -1)
+        if (excess := len(self.unplaced) - MAX_UNPLACED) > 0:
+            for block_hash in list(islice(self.unplaced, excess + MAX_UNPLACED // 64)):
+                self._count(self.unplaced.pop(block_hash), -1)
             self.note_missed_events()
         if self.capacity_blocks is not None:
             self._measure()
 
     def place(self, table: BlockTable, hashes: Iterable[int]) -> None:
         """For hashes that have just got their places."""
-        if not self._unplaced or not (found := self._unplaced.keys() & hashes):
-            return
-        for holding, begin, end in table.spans(found):
-            epochs = Counter(map(self._unplaced.pop, hashes_of(holding, begin, end), [0] * end))
+        for holding, begin, end in table.spans(self.unplaced.keys() & hashes):
+            epochs = Counter(map(self.unplaced.pop, hashes_of(holding, begin, end), [0] * end))
             for epoch, entries in epochs.items():
                 self._count(epoch, -entries)
             if live := [epoch for epoch in epochs if self.held[epoch]]:
@@ -128,7 +126,7 @@ class Tier:
         for holding, begin, end in table.spans(unknown):
             epochs.update(self._mark(table, holding, begin, end, 0))
         for block_hash in unknown:
-            if self.held[epoch := self._unplaced.pop(block_hash, 0)]:
+            if self.held[epoch := self.unplaced.pop(block_hash, 0)]:
                 self._count(epoch, -1)
                 epochs.add(epoch)
         self._evicted_since_loss += before - self.entries
@@ -213,7 +211,7 @@ class Tier:
         """The oldest among these blocks, if the tier may have lost them in a clear. Else 0."""
         if not self._clears or first >= stop:
             return 0
-        marks = table.marks_along(path, first, self.number, True)[: stop - first]
+        marks = table.marks_along(path, first, self.number)[: stop - first]
         epochs = [one for one in set(marks) if self.held[one] and one < self._clears[-1]]
         return min(epochs, default=0)
 
@@ -232,7 +230,7 @@ class Tier:
         self.held = self.offered = _from_epoch(first)
         self._entries_of = Counter({k: n for k, n in self._entries_of.items() if k >= first})
         self.entries = self._entries_of.total()
-        self._unplaced = {one: at for one, at in self._unplaced.items() if at >= first}
+        self.unplaced = {one: at for one, at in self.unplaced.items() if at >= first}
         self._unswept = table.all_holdings()
 
     def withhold_doubted(self) -> None:
@@ -257,14 +255,14 @@ class Tier:
         # No event will tell when a block whose hash is unknown goes.
         if self._has_inferred and first < stop and not all(table.hashes_along(path, stop)[first:]):
             return True
-        if not self._unplaced:
+        if not self.unplaced:
             return False
         # It may have the next from a pull that was given up. Another backend knows that hash.
         block = stop + max(1, self.chunk_blocks) - 1
         for run, _, _ in path_from(path, block)[:1]:
             for holding in run.holdings.values():
                 at = block - run.depth
-                if not self._unplaced.keys().isdisjoint(hashes_of(holding, at, at + 1)):
+                if not self.unplaced.keys().isdisjoint(hashes_of(holding, at, at + 1)):
                     return True
         return False
 

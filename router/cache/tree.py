@@ -204,6 +204,14 @@ class PrefixTree:
         offset, stop = done * width, blocks * width
         while True:
             content = run.content
+            if len(run.branches) == 1 and not begin and run.parent:  # as each turn of a chat has
+                [(end, only)] = run.branches.items()
+                at = offset + end * width
+                child = only.runs.get(key[at : at + width]) if at < stop else None
+                if child and key.startswith(content[: end * width], offset):
+                    path.append((run, 0, end))
+                    run, offset = child, at
+                    continue
             if not begin and offset + len(content) <= stop and key.startswith(content, offset):
                 end = len(content) // width
             else:

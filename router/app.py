@@ -106,7 +106,7 @@ async def running(settings: Settings, intervals: Intervals | None = None) -> Asy
 def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Intervals) -> App:
     """`stack` takes it all apart again."""
     limits, silence_s = settings.limits, settings.limits.backend_silence_s
-    index, stats, upstream = CacheIndex(), Stats(), open_upstream(settings.tls)
+    index, stats, upstream = CacheIndex(limits.tier_blocks), Stats(), open_upstream(settings.tls)
     stack.callback(upstream.keep)
     fleet, dispatcher = Fleet(settings, index), Dispatcher(index, settings.policy)
     core = Core(fleet, index, dispatcher, stats, time.monotonic)
@@ -249,6 +249,8 @@ async def _tidy(fleet: Fleet, index: CacheIndex, upstream: Upstream, stats: Stat
         for rank in fleet.ranks:
             rank.cache.expire(now)
             rank.content_cache.expire(now)
+        while index.tidy():
+            await asyncio.sleep(0)
 
 
 def _main_descriptors(fleet: Fleet) -> int:

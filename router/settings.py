@@ -20,6 +20,7 @@ from pydantic import (
 )
 from yarl import URL
 
+from router.cache.shared import MAX_TIER_BLOCKS
 from router.media.hosts import check_allowed_host
 from router.protocol.processor import check_processor_kwargs
 
@@ -217,6 +218,8 @@ class LimitSettings(Section):
     """All bodies in memory; beyond it, 429. A body counts until about its first token."""
     media_store_bytes: Annotated[int, Field(ge=MIB)] = 2048 * MIB
     """Decoded images kept for frontend decoding."""
+    tier_blocks: PositiveInt = MAX_TIER_BLOCKS
+    """Blocks of all engines' tiers in the index, at about 200 bytes each. The oldest go first."""
     header_s: PositiveFloat = 30.0
     """Time to send the headers; then 408."""
     upload_s: PositiveFloat = 300.0

@@ -289,7 +289,7 @@ class Recorder:
             backend.engine.CACHE_FLAGS,
             self._fleet.routes[model].settings.kv_bytes_per_token,
             all(rank.backend.has_fp8_cache for rank in ranks),
-            any(rank.cache.cpu.hashes for rank in ranks),
+            any(rank.cache.cpu.blocks for rank in ranks),
             self._settings.policy == "cache-aware",
         )
 
@@ -323,7 +323,7 @@ def _counted(rank: Rank) -> tuple[int, int]:
 def _capacity_tokens(rank: Rank) -> int:
     """0 if it does not say. A CPU tier's size shows only as it fills."""
     cache = rank.cache
-    in_tier = cache.tier_capacity_blocks or len(cache.cpu.hashes) * (cache.cpu.chunk_blocks or 1)
+    in_tier = cache.tier_capacity_blocks or cache.cpu.blocks
     return max(cache.capacity_blocks, in_tier) * cache.geometry.block_tokens * rank.tells_capacity
 
 

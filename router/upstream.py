@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import cast
 
 import httptools
-from multidict import CIMultiDict
+from multidict import CIMultiDict, istr
 from yarl import URL
 
 # vLLM closes a connection that has been idle for 5 s, and a request sent just then is lost.
@@ -29,8 +29,9 @@ MAX_REPLY_BYTES = 16 << 20  # of one that the router reads itself: two million t
 _READ_AHEAD_BYTES = 1 << 17
 _JOINED_BYTES = 1 << 14  # copying more costs more than a gathered write
 _WRITE_BYTES = _MAX_HEAD_BYTES = 1 << 20
-_HOP_BY_HOP = ("Connection", "Keep-Alive", "Transfer-Encoding", "TE", "Trailer", "Upgrade")
-_FOR_PROXIES = ("Proxy-Authorization", "Proxy-Connection")
+# `istr` saves folding their case at each look-up.
+_HOP_BY_HOP = [*map(istr, ("Keep-Alive", "Transfer-Encoding", "TE", "Trailer", "Upgrade"))]
+_HOP_BY_HOP += map(istr, ("Proxy-Authorization", "Proxy-Connection"))
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
@@ -283,21 +284,23 @@ class Upstream:
         timeout_s: float | None = None,
     ) -> tuple[int, bytes]:
         """A GET, or a POST of JSON, whose reply the router reads itself. Raises OSError."""
+        if timeout_s is not None:
+            async with asyncio.timeout(timeout_s):
+                return await self.fetch(url, path, headers, body)
         headers = CIMultiDict(headers)
         headers.popall("Accept-Encoding", None)
         if body:
             headers["Content-Type"] = "application/json"
-        async with asyncio.timeout(timeout_s):
-            reply = await self.send(url, "POST" if body else "GET", path, headers, body)
-            try:
-                whole = bytearray()
-                while piece := await reply.read():
-                    whole += piece
-                    if len(whole) > MAX_REPLY_BYTES:
-                        raise ReplyTooLargeError
-                return reply.status, bytes(whole)
-            finally:
-                reply.release()
+        reply = await self.send(url, "POST" if body else "GET", path, headers, body)
+        try:
+            pieces, size = list[bytes](), 0
+            while not reply.is_read:
+                pieces.append(piece := await reply.read())
+                if (size := size + len(piece)) > MAX_REPLY_BYTES:
+                    raise ReplyTooLargeError
+            return reply.status, b"".join(pieces)
+        finally:
+            reply.release()
 
     async def _connect(self, origin: _Origin) -> Connection:
         try:
@@ -346,10 +349,10 @@ def _notice_a_dead_host(tcp: socket.socket) -> None:
 
 def end_to_end(headers: CIMultiDict[str]) -> CIMultiDict[str]:
     """Removes those that concern one connection alone."""
-    named = ",".join(headers.getall("Connection", ())).split(",")
-    for name in (*map(str.strip, named), *_HOP_BY_HOP, *_FOR_PROXIES):
-        if name in headers:
-            del headers[name]
+    for name in ",".join(headers.popall("Connection", ())).split(","):
+        headers.popall(name.strip(), None)
+    for name in _HOP_BY_HOP:
+        headers.popall(name, None)
     return headers
 
 

@@ -18,13 +18,13 @@ class Claim:
     is_announced: bool = False
     is_raced: bool = False  # its hit hangs on the order in which the engine takes requests
 
-    def may_store(self, key: bytes, blocks: int, geometry: Geometry) -> bool:
-        """Whether its prompt has, or may have, the leading `blocks` of `key`."""
+    def may_store(self, start: memoryview, blocks: int, geometry: Geometry) -> bool:
+        """Whether its prompt has, or may have, the key `start` of so many leading blocks."""
         prompt = self.prompt
+        if prompt.exact:
+            key = prompt.layout.keys.get(geometry) or layout_key(prompt.layout, geometry)
+            return key.startswith(start) and geometry.full_blocks(prompt.known_tokens) >= blocks
         # Where an estimate leaves its borrowed layout is interpolated, and may be too far on.
-        sure_tokens = prompt.known_tokens if prompt.exact else prompt.known_tokens // 2
-        known = min(blocks, geometry.full_blocks(sure_tokens))
-        if known < blocks and prompt.exact:
-            return False
-        start = memoryview(key)[: known * geometry.block_tokens * TOKEN_BYTES]
+        known = min(blocks, geometry.full_blocks(prompt.known_tokens // 2))
+        start = start[: known * geometry.block_tokens * TOKEN_BYTES]
         return not known or layout_key(prompt.layout, geometry).startswith(start)

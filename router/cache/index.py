@@ -8,12 +8,12 @@ from router.cache.backend import EVENT_TRAIL_S, MAX_IN_FLIGHT, BackendCache
 from router.cache.changes import ForgottenError
 from router.cache.claims import Claim
 from router.cache.hits import MISS, Hit, full_hit, readable_blocks, with_pull
-from router.cache.keys import layout_key
+from router.cache.keys import Geometry, layout_key
 from router.cache.orphans import KEEP_ORPHANS_S
 from router.cache.pull import Pull
 from router.cache.shared import MAX_TIER_BLOCKS, Shared
 from router.cache.tree import INFERRED, Holding, Path, PrefixTree, TreeMatch, match
-from router.protocol.prompt import Layout, Prompt
+from router.protocol.prompt import TOKEN_BYTES, Layout, Prompt
 from router.protocol.replies import Usage
 
 __all__ = ["CAUSES", "MISS", "CacheIndex", "Forecast", "Hit", "Prediction"]
@@ -291,12 +291,17 @@ class Forecast:
 
     def _races_earlier(self) -> bool:
         """Whether a request that was sent before it, and not announced, may change its hit."""
+        if not self._earlier:
+            return False
         claim, hit = self._claim, self.prediction.hit
         found = len(self._earlier) == MAX_IN_FLIGHT  # so there may have been more
+        after_all, after_sure = self._next_block(hit.tokens), None
+        if hit.pending_tokens:
+            after_sure = self._next_block(hit.tokens - hit.pending_tokens)
         for other in self._earlier:
             went_first = other.is_computed and other.done_s <= claim.sent_s
-            sure_tokens = hit.tokens if went_first else hit.tokens - hit.pending_tokens
-            if other.done_s > self._heard_until_s and self._may_extend([other], sure_tokens):
+            block = after_all if went_first or not hit.pending_tokens else after_sure
+            if block and other.done_s > self._heard_until_s and other.may_store(*block):
                 found = True
                 if other.prompt.exact:  # else its layout may yet come, and show otherwise
                     claim.is_raced = True
@@ -305,20 +310,22 @@ class Forecast:
 
     def _races_later(self) -> bool:
         """Whether a request that was sent after it may have got in first, and added to its hit."""
-        return bool(self._later) and self._may_extend(self._later, self.prediction.hit.tokens)
+        others = self._later
+        if not (others and (block := self._next_block(self.prediction.hit.tokens))):
+            return False
+        return len(others) == MAX_IN_FLIGHT or any(other.may_store(*block) for other in others)
 
-    def _may_extend(self, others: list[Claim], tokens: int) -> bool:
-        """Whether any of the others may store this prompt's next block after `tokens`."""
+    def _next_block(self, tokens: int) -> tuple[memoryview, int, Geometry] | None:
+        """The key up to the block after `tokens`, if storing that would add to the hit."""
         prompt, geometry = self.prediction.prompt, self._cache.geometry
         blocks = tokens // geometry.block_tokens + 1
         is_loadable = self._cache.cpu.loads_last_block or self._pull is not None
         if blocks > readable_blocks(prompt, geometry) + is_loadable:
-            return False
+            return None
         if blocks > geometry.full_blocks(prompt.known_tokens):
-            return False
-        key = layout_key(prompt.layout, geometry)
-        is_cut_short = len(others) == MAX_IN_FLIGHT
-        return is_cut_short or any(other.may_store(key, blocks, geometry) for other in others)
+            return None
+        key = memoryview(layout_key(prompt.layout, geometry))
+        return key[: blocks * geometry.block_tokens * TOKEN_BYTES], blocks, geometry
 
     def check(self, usage: Usage, parallel: bool, may_be_stale: bool = False) -> str | None:
         """Returns the likely cause of a mismatch, and mends the index if that was at fault.

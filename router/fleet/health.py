@@ -10,11 +10,10 @@ requests wait for something else, such as an image's download.
 """
 
 import asyncio
-import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
+from typing import Self
 
 from router.cache.index import Forecast
 from router.log import Warnings, log
@@ -56,15 +55,43 @@ class Breaker:
             self._pause_s = min(2 * self._pause_s, self._longest_pause_s)
 
 
-@dataclass(slots=True, eq=False)
 class Waiter:
-    # Gets whether the stall has lasted so long that a reply which cannot move should end.
-    gives_up: Callable[[bool], bool]
-    deadline: asyncio.Timeout
-    tokens: int  # that it has yet to prefill
-    media_items: int
-    sent_at: float = field(default_factory=time.monotonic)
-    served_s: float = math.inf
+    """A context around a request's stay. It raises StalledError if the request is called back."""
+
+    __slots__ = (
+        *("_cancellations", "_task", "_waiting", "gives_up", "is_called_back", "media_items"),
+        *("sent_at", "served_s", "tokens"),
+    )
+
+    def __init__(
+        self, waiting: set["Waiter"], forecast: Forecast, gives_up: Callable[[bool], bool]
+    ) -> None:
+        # Gets whether the stall has lasted so long that a reply which cannot move should end.
+        self.gives_up = gives_up
+        self.tokens = forecast.prompt.total_tokens - forecast.hit.tokens  # yet to prefill
+        self.media_items = len(forecast.prompt.layout.media)
+        self.sent_at, self.served_s = time.monotonic(), math.inf
+        self.is_called_back = False
+        self._waiting = waiting
+        self._task = asyncio.current_task()
+
+    async def __aenter__(self) -> Self:
+        assert self._task
+        self._cancellations = self._task.cancelling()
+        self._waiting.add(self)
+        return self
+
+    def call_back(self) -> None:
+        if self._task and not self.is_called_back:
+            self.is_called_back = True
+            self._task.cancel()
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._waiting.remove(self)
+        task, self._task = self._task, None
+        is_ours = task and self.is_called_back and task.uncancel() <= self._cancellations
+        if is_ours and kind is asyncio.CancelledError:
+            raise StalledError from None
 
 
 class Health:
@@ -87,24 +114,9 @@ class Health:
         """The last request that it got has failed."""
         return self._failed_at > self._reset_at
 
-    @contextlib.asynccontextmanager
-    async def guard(
-        self, forecast: Forecast, gives_up: Callable[[bool], bool]
-    ) -> AsyncIterator[Waiter]:
-        """Around a request's stay. Raises StalledError if it `gives_up` during a stall."""
-        prompt = forecast.prompt
-        tokens = prompt.total_tokens - forecast.hit.tokens
-        waiter = Waiter(gives_up, asyncio.timeout(None), tokens, len(prompt.layout.media))
-        self._waiting.add(waiter)
-        try:
-            async with waiter.deadline:
-                yield waiter
-        except TimeoutError:
-            if waiter.deadline.expired():
-                raise StalledError from None
-            raise
-        finally:
-            self._waiting.remove(waiter)
+    def guard(self, forecast: Forecast, gives_up: Callable[[bool], bool]) -> Waiter:
+        """The request is called back if it `gives_up` during a stall."""
+        return Waiter(self._waiting, forecast, gives_up)
 
     def note_fault(self) -> None:
         """Not yet held against it, since the request may be at fault."""
@@ -167,8 +179,8 @@ class Health:
                     self._eject("makes no progress, so it gets no requests until it recovers.")
             is_long = self._quiet_s() > 3 * stall_s
             for waiter in self._waiting if self._is_stalled else ():
-                if waiter.deadline.when() is None and waiter.gives_up(is_long):
-                    waiter.deadline.reschedule(0)
+                if not waiter.is_called_back and waiter.gives_up(is_long):
+                    waiter.call_back()
 
     def _quiet_s(self) -> float:
         """For how long requests have waited without progress, beyond what one step may take."""

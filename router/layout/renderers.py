@@ -5,6 +5,7 @@ import contextlib
 import enum
 import functools
 import itertools
+import re
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Container, Mapping, Sequence
@@ -25,7 +26,7 @@ from router.log import Warnings
 from router.media.rewrite import Rewriter
 from router.protocol.apis import Api
 from router.protocol.errors import ApiError
-from router.protocol.jsontext import split_object, to_json
+from router.protocol.jsontext import split_object
 from router.protocol.prompt import Layout
 from router.protocol.request import Request
 from router.tasks import cancel_all
@@ -163,19 +164,18 @@ class Renderers:
     ) -> Slot | str:
         """The least loaded lane, and not on `avoid` if there is a choice. Or why there is none."""
         now, has_media = time.monotonic(), bool(job.request.outline().media_at)
-        servers = with_room(
-            [one for one in self._serving(replicas) if one not in job.refused_by],
-            [one for one in replicas.backends if one not in job.refused_by],
-            job.request,
-            job.was_too_long,
-        )
-        if not servers:
+        servers, engines = self._serving(replicas), replicas.backends
+        if job.refused_by:
+            servers = [one for one in servers if one not in job.refused_by]
+            engines = [one for one in engines if one not in job.refused_by]
+        if not (servers := with_room(servers, engines, job.request, job.was_too_long)):
             return "unreachable"
-        routes = servers[0].engine.layout_routes(job.api, job.request)
-        offering = ([one for one in servers if _offers(one, route.path, now)] for route in routes)
-        if not (servers := next(filter(None, offering), [])):
+        for route in servers[0].engine.layout_routes(job.api, job.request):
+            if offering := [one for one in servers if _offers(one, route.path, now)]:
+                break
+        else:
             return "no_route"
-        states = zip(servers, map(self.state_of, servers), strict=True)
+        states = zip(offering, map(self.state_of, offering), strict=True)
         slots = [(one, state, state.media if has_media else state.text) for one, state in states]
         self._turn = first = (self._turn + 1) % len(slots)
         working = []
@@ -198,6 +198,8 @@ class Renderers:
 
     def _serving(self, replicas: Replicas) -> list[Backend]:
         group, engine = replicas.group, replicas.backends[0].engine
+        if not self._fleet.render_servers:
+            return _engines_that_render(replicas)
         servers = [one for one in self._fleet.render_servers.values() if one.engine is engine]
         servers = [one for one in servers if one.listing or one.identity.needs_key] or servers
         # The operator keeps render off the engines, and a dead render server does not change that.
@@ -214,8 +216,12 @@ class Renderers:
                 f"{other.group.version} with {other.group.model}, so it cannot render for this "
                 "backend and its like. Give them a render server with the same version and model.",
             )
-        well = {rank.backend: None for rank in replicas.ranks if not rank.health.is_ejected}
-        return [one for one in well or replicas.backends if one.usable]
+        return _engines_that_render(replicas)
+
+
+def _engines_that_render(replicas: Replicas) -> list[Backend]:
+    well = {rank.backend: None for rank in replicas.ranks if not rank.health.is_ejected}
+    return [one for one in well or replicas.backends if one.usable]
 
 
 class Render:
@@ -407,9 +413,15 @@ def with_fields(body: Sequence[bytes], fields: Mapping[str, Any]) -> list[bytes]
         return pieces
     if sum(map(len, pieces)) <= MAX_RESPLIT_BYTES:
         whole = b"".join(pieces)
-        if any(to_json(name) in whole for name in fields):
+        if _finder(*fields)(whole):
             with contextlib.suppress(ApiError, ValueError, RecursionError):
                 return [msgspec.json.encode({**split_object(whole), **fields})]
     while len(pieces) > 1 and b"}" not in pieces[-1]:
         pieces.pop()
-    return [*pieces[:-1], pieces[-1].rpartition(b"}")[0] + b"," + to_json(fields)[1:]]
+    return [*pieces[:-1], pieces[-1].rpartition(b"}")[0], b"," + msgspec.json.encode(fields)[1:]]
+
+
+@functools.lru_cache(64)
+def _finder(*names: str) -> Callable[[bytes], object]:
+    """Finds any of them in one pass."""
+    return re.compile(b'"(?:%b)"' % b"|".join(re.escape(x.encode()) for x in names)).search

@@ -17,7 +17,6 @@ what each rule earns.
 """
 
 import asyncio
-import copy
 import math
 import time
 from collections import Counter, defaultdict
@@ -100,7 +99,7 @@ class Resolver:
         self.renderers = renderers
         self._index = index
         self._prefill_seconds = prefill_seconds
-        self._render_s = render_s
+        self._text_s, self._media_s = render_s.labels("text"), render_s.labels("media")
         self._averages: defaultdict[Group, Averages] = defaultdict(Averages)
         self._renders: dict[Hashable, Render] = {}
         self._endings: defaultdict[Group, dict[int, Render]] = defaultdict(dict)  # by last mark
@@ -256,7 +255,7 @@ class Resolver:
         render = self.renderers.start(job, replicas, urgency, avoid)
         if isinstance(render, str):
             return render
-        self._renders[name], before = render, copy.copy(lookup)
+        self._renders[name], before = render, Lookup(lookup.prompt, lookup.source, lookup.overlap)
         endings, ending = self._endings[replicas.group], (job.request.outline().digests or [0])[-1]
         if not self._always:
             endings[ending] = render
@@ -277,7 +276,7 @@ class Resolver:
     ) -> None:
         group = replicas.group
         outline, averages = job.request.outline(), self._averages[group]
-        self._render_s.labels("media" if outline.media_at else "text").observe(render.seconds)
+        (self._media_s if outline.media_at else self._text_s).observe(render.seconds)
         averages.learn(outline, layout, render.seconds)
         if self._always and not outline.media_urls:  # whose next turn may not wait
             return

@@ -12,6 +12,8 @@ import struct
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
@@ -29,6 +31,7 @@ MAY_BE_MEDIA = MEDIA_KEYS | {"source"}  # the latter of an image in Messages
 
 _MIN_STEP_BYTES = 128
 _STEPS_PER_TEXT = 32
+_EVEN_STEPS_BYTES = _MIN_STEP_BYTES * _STEPS_PER_TEXT
 _MAX_MARKS = 4096
 _MAX_PART_DEPTH = 4
 _SCHEME_WITHIN_BYTES = 4096
@@ -47,6 +50,25 @@ _split_parts = msgspec.json.Decoder(list[Fields | str]).decode
 _unordered: LRUCache[int, int] = LRUCache(4096)  # for long values
 _tools: LRUCache[int, tuple[int, int]] = LRUCache(4096)
 _OPENS_PARTS = re.compile(rb'\[\s*["{]').match
+_OPENS_MESSAGES = re.compile(rb"\[\s*\{").match
+_MIN_RESUMED_BYTES, _MIN_RESUMED_MESSAGES = 1024, 3  # less is outlined sooner than it is kept
+_MAX_NEW_MESSAGES = 64  # by which a turn may follow the last one that is known
+_MAX_KEPT_MARKS = 1 << 18  # at most 30 MB, and far less where turns share them
+
+
+class _Checkpoint(NamedTuple):
+    """An outliner's state after some messages, with what they added to each of its lists."""
+
+    hash: xxhash.xxh3_64
+    text_bytes: int
+    marked: tuple[int, int]
+    added: list[list[Any]]
+
+
+# By a digest of the messages' bytes and of all that came before, which has the caller's secret.
+_checkpoints: LRUCache[int, _Checkpoint] = LRUCache(
+    _MAX_KEPT_MARKS, lambda one: min(_MAX_KEPT_MARKS, 16 + sum(map(len, one.added)))
+)
 
 
 def pack_tokens(token_ids: Sequence[int]) -> bytes:
@@ -184,6 +206,10 @@ def is_media(part: Fields) -> bool:
     return any(is_set(part, key) or is_set(part, "uuid") for key in keys)
 
 
+def _chain(digest: int, text: msgspec.Raw) -> int:
+    return xxhash.xxh3_64_intdigest(memoryview(text), digest)
+
+
 class _Outliner:
     def __init__(self, seed: int, leading_bytes: int) -> None:
         self.outline = Outline(text_bytes=leading_bytes)
@@ -203,16 +229,46 @@ class _Outliner:
             self._add_text(memoryview(value))
             return
         try:
-            for part in _parts_of(value):
-                if not isinstance(part, dict):
-                    self._add_text(memoryview(part.encode() if isinstance(part, str) else part))
-                elif not MAY_BE_MEDIA.isdisjoint(part) and is_media(part):
-                    self._add_media(part)
-                elif "text" not in part or memoryview(part["text"])[: len(BILLING)] != BILLING:
-                    self._add_part(part, depth)
-                self.mark()
+            if not depth and len(value) >= _MIN_RESUMED_BYTES and _OPENS_MESSAGES(value):
+                self._add_messages(split_list(value))
+            else:
+                for part in _parts_of(value):
+                    self._add_item(part, depth)
         except (ApiError, ValueError, RecursionError):  # it costs affinity, not the answer
             self._add_text(memoryview(value))
+
+    def _add_messages(self, messages: list[msgspec.Raw]) -> None:
+        """Resumes after an earlier turn, so that its messages cost only a pass over their bytes."""
+        outline, count, done = self.outline, len(messages), 0
+        lists: list[list[Any]] = [outline.digests, outline.positions, outline.media_at]
+        lists += outline.media_digests, outline.media_urls
+        starts, keys = list(map(len, lists)), []
+        if count >= _MIN_RESUMED_MESSAGES:
+            seed = hash((self._hash.intdigest(), outline.text_bytes, self._marked, *starts))
+            keys = list(accumulate(messages, _chain, initial=seed % 2**64))
+            ends = range(count, max(0, count - _MAX_NEW_MESSAGES), -1)
+            done = next((end for end in ends if keys[end] in _checkpoints), 0)
+        if done:
+            state, outline.text_bytes, self._marked, added = _checkpoints[keys[done]]
+            self._hash = state.copy()
+            for own, its in zip(lists, added, strict=True):
+                own += its
+        for end, message in enumerate(messages[done:], done + 1):
+            self._add_item(split_object(message) if opens_with(message, b"{") else message, 0)
+            # Some clients move a mark for caching from the last two messages at each turn.
+            if keys and end in (count - 2, count):
+                added = [own[start:] for own, start in zip(lists, starts, strict=True)]
+                state, size = self._hash.copy(), outline.text_bytes
+                _checkpoints[keys[end]] = _Checkpoint(state, size, self._marked, added)
+
+    def _add_item(self, part: Fields | str | msgspec.Raw, depth: int) -> None:
+        if not isinstance(part, dict):
+            self._add_text(memoryview(part.encode() if isinstance(part, str) else part))
+        elif not MAY_BE_MEDIA.isdisjoint(part) and is_media(part):
+            self._add_media(part)
+        elif "text" not in part or memoryview(part["text"])[: len(BILLING)] != BILLING:
+            self._add_part(part, depth)
+        self.mark()
 
     def _add_part(self, part: Fields, depth: int) -> None:
         for key in sorted(part.keys() - NOT_IN_PROMPT):
@@ -243,11 +299,19 @@ class _Outliner:
         self._hash.update(digest.to_bytes(8))
 
     def _add_text(self, text: memoryview) -> None:
-        outline = self.outline
-        while len(text) > (step := max(_MIN_STEP_BYTES, outline.text_bytes // _STEPS_PER_TEXT)):
-            self._hash.update(text[:step])
-            outline.text_bytes += step
-            self.mark()
-            text = text[step:]
-        self._hash.update(text)
+        outline, update, start = self.outline, self._hash.update, 0
+        if (left := len(text)) > _MIN_STEP_BYTES:
+            # `mark` is spelled out, as most marks are made here.
+            digests, positions, digest = outline.digests, outline.positions, self._hash.intdigest
+            at, items, room = outline.text_bytes, len(outline.media_at), _MAX_MARKS - len(digests)
+            while room:
+                step = at // _STEPS_PER_TEXT if at > _EVEN_STEPS_BYTES else _MIN_STEP_BYTES
+                if left <= step:
+                    break
+                update(text[start : start + step])
+                start, at, left, room = start + step, at + step, left - step, room - 1
+                digests.append(digest())
+                positions.append((at, items))
+            self._marked = positions[-1] if start else self._marked
+        update(text[start:])
         outline.text_bytes += len(text)

@@ -110,9 +110,9 @@ class Plan:
         """Its engine would wait for long for a cache that will not come."""
         if self.job.gateway:  # which cannot send it again, so a late answer is better than none
             return
-        if self.waiter and not self.status and self.waiter.deadline.when() is None:
+        if self.waiter and not self.status and not self.waiter.is_called_back:
             self.interruption = cause
-            self.waiter.deadline.reschedule(0)
+            self.waiter.call_back()
 
     def headers(self) -> CIMultiDict[str]:
         return headers_for(self.job, self.rank)

@@ -11,8 +11,9 @@ import msgspec
 
 from router.engines.base import Failure, Handover, LayoutRoute, decode_page
 from router.protocol.apis import CHAT, COMPLETIONS, RESPONSES, Api
-from router.protocol.prompt import Layout, MediaItem, pack_tokens
+from router.protocol.prompt import TOKEN_BYTES, Layout, MediaItem, pack_tokens
 from router.protocol.request import Request
+from router.protocol.tokens import cut_tokens
 
 # Both spellings: older engines know only the first, and in newer ones the second overrides it.
 _NO_TENSORS = {"return_mm_kwargs": False, "mm_payload": "none"}
@@ -106,16 +107,17 @@ def parse_tokens(reply: bytes, adapter: str | None = None) -> Layout:
 def parse_layout(reply: bytes, adapter: str | None = None) -> Layout:
     """Render does not say which adapter is in effect, so the caller does. Raises ValueError."""
     try:
-        rendered = _decode_render(reply)
+        first, rest = cut_tokens(reply, b"token_ids")
+        rendered = _decode_render(rest)
         prompts = rendered if isinstance(rendered, list) else [rendered]
-        longest = max(prompts, key=lambda prompt: len(prompt.token_ids))
-        tokens = pack_tokens(longest.token_ids)
-        others = [one for one in prompts if one is not longest and one.token_ids]
-        sample = [pack_tokens(one.token_ids) for one in others[:: 1 + len(others) // _SIBLINGS]]
+        others = [pack_tokens(one.token_ids) for one in prompts]
+        others[0] = first or others[0]
+        at = others.index(max(others, key=len))
+        longest, tokens = prompts[at], others.pop(at)
         media = _media_items(longest.features) if longest.features else ()
-    except (KeyError, struct.error, RecursionError) as error:
+    except (LookupError, struct.error, RecursionError) as error:
         raise ValueError(type(error).__name__) from error
-    length = len(longest.token_ids)
+    length = len(tokens) // TOKEN_BYTES
     if not length or any(item.offset + item.length > length for item in media):
         raise ValueError("the tokens do not cover the prompt")
     sampling = longest.sampling_params
@@ -126,9 +128,10 @@ def parse_layout(reply: bytes, adapter: str | None = None) -> Layout:
         adapter=adapter,
         reads_cache=not sampling or sampling.reads_cache,
     )
-    if others:
+    if others := list(filter(None, others)):
+        sample = others[:: 1 + len(others) // _SIBLINGS]
         layout.siblings = tuple(replace(layout, tokens=one, media=(), keys={}) for one in sample)
-        layout.sibling_tokens = sum(len(prompt.token_ids) for prompt in others)
+        layout.sibling_tokens = sum(map(len, others)) // TOKEN_BYTES
     return layout
 
 

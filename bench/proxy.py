@@ -44,7 +44,7 @@ CASES = (*ROWS, "health")
 
 @asynccontextmanager
 async def fleet(
-    name: str, logs: Path, core: int | None, *flags: str
+    name: str, logs: Path, core: int | None, *flags: str, module: str = "router"
 ) -> AsyncIterator[tuple[Program, list[Stub]]]:
     """A new router and backends, so that no measurement inherits anything."""
     policy, _, without = name.partition("-")
@@ -54,7 +54,7 @@ async def fleet(
             flags += (f"--kv-event-model={MODEL}", f"--kv-event-block-size={BLOCK_TOKENS}")
             flags += tuple(f"--kv-event-source={one.url}={one.endpoint}" for one in backends)
         router = (
-            Warmroute(urls, logs, *flags, core=core)
+            Warmroute(urls, logs, *flags, core=core, module=module)
             if name == OURS
             else Peer(urls, logs, f"--policy={policy}", *flags, core=core)
         )

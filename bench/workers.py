@@ -14,6 +14,7 @@ from bench.rig.report import print_table
 from bench.rig.servers import Warmroute, log_folder, simulated_engines, urls
 from tests.vllm.harness.process import running
 
+_FULL = "bench.rig.saturated"
 _STREAMED = f"replies of {load.REPLY_TOKENS} chunks"
 LOADS = {
     f"Growing conversations, {_STREAMED}": partial(prompts.growing, 1_000, True),
@@ -25,7 +26,7 @@ LOADS = {
 
 async def shares(name: str, seconds: float, logs: Path) -> list[str]:
     async with (
-        fleet("warmroute", logs, None, "--workers=2") as (router, backends),
+        fleet("warmroute", logs, None, "--workers=2", module=_FULL) as (router, backends),
         load.requests(LOADS[name], router.port, backends) as traffic,
     ):
         await warm_up(traffic, backends)

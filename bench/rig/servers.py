@@ -102,10 +102,11 @@ class Warmroute(Program):
         core: int | None = None,
         variables: Mapping[str, str] | None = None,
         has_events: bool = True,
+        module: str = "router",
     ) -> None:
         self._events = "live" if has_events else "off"
         port, admin_port = free_port(), free_port()
-        command = [sys.executable, "-m", "router", "serve", *flags]
+        command = [sys.executable, "-m", module, "serve", *flags]
         command += [f"--port={port}", f"--admin-port={admin_port}"]
         command += [f"--backend={url}" for url in backends]
         super().__init__(command, port, logs, core, variables)

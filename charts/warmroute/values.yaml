@@ -25,7 +25,9 @@ router:
     cpuPercent: 60
   # The disruption budget: how many pods may be evicted at once.
   maxUnavailable: 1
-  # A router uses one core. Bodies may take 1 GiB, and frontend decoding 2 GiB more.
+  # Processes that relay. 0 gives one for each whole core of the CPU request, and one for a picker.
+  workers: 0
+  # Bodies may take 1 GiB, and frontend decoding 2 GiB more.
   resources:
     requests: {cpu: 1, memory: 1Gi}
     limits: {memory: 4Gi}

@@ -60,6 +60,15 @@ def test_settings_keep_their_types_and_merge_with_the_charts_own(tmp_path):
     assert json.dumps(settings.models["m"].mm_processor_kwargs) == json.dumps(size)
 
 
+@pytest.mark.parametrize(
+    ("cpu", "given", "workers"),
+    [("500m", 0, 1), ("2500m", 0, 2), (4, 0, 4), (1.5, 0, 1), (4, 3, 3)],
+)
+def test_workers_follow_the_cpu_request(tmp_path, cpu, given, workers):
+    release = render(router={"resources": {"requests": {"cpu": cpu}}, "workers": given})
+    assert settings_of(release, tmp_path).workers == workers
+
+
 def test_new_settings_replace_routers_but_not_engines():
     before, after = render(H100), render(H100, router={"config": {"log_level": "debug"}})
     assert before.pod() != after.pod()

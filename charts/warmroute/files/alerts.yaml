@@ -48,7 +48,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Router {{ $labels.instance }} uses over 85% of a core.
-          runbook: Add replicas. One replica routes on one core, however many it is given.
+          runbook: Give the router a second core, which turns on workers. If it has them, add replicas.
 
       - alert: WarmrouteBackendDown
         expr: min by (namespace, job, backend) (warmroute_backend_up) == 0

@@ -4,6 +4,7 @@
 {{- $own := dict "port" (int $router.port) "admin_host" "0.0.0.0" "admin_port" (int $router.adminPort) -}}
 {{- $_ := set $own "host" (ternary "0.0.0.0" "127.0.0.1" (empty .Values.application.containers)) -}}
 {{- $_ = set $own "limits" (dict "drain_s" (int $router.drainSeconds)) -}}
+{{- $_ = set $own "workers" (int (include "warmroute.workers" .)) -}}
 {{- $adminName := printf "%s.%s" (include "warmroute.name" (list . "admin")) .Release.Namespace -}}
 {{- $_ = set $own "admin_names" (append ($router.config.admin_names | default list) $adminName) -}}
 {{- if .Values.secrets.tls -}}
@@ -27,6 +28,14 @@
 {{- $_ = set $own "discovery" (merge (dict "dns" $names) ($own.discovery | default dict)) -}}
 {{- end -}}
 {{- mergeOverwrite (deepCopy $router.config) $own | toYaml -}}
+{{- end }}
+
+{{/* A gateway's requests all go to the main process, so workers would be idle beside a picker. */}}
+{{- define "warmroute.workers" -}}
+{{- $resources := .Values.router.resources | default dict -}}
+{{- $cpu := ($resources.requests).cpu | default ($resources.limits).cpu | default 1 | toString -}}
+{{- $cores := divf (trimSuffix "m" $cpu) (ternary 1000 1 (hasSuffix "m" $cpu)) | floor | int -}}
+{{- .Values.router.workers | default (ternary 1 (max 1 (min 64 $cores)) .Values.picker.enabled) -}}
 {{- end }}
 
 {{- define "warmroute.routerContainer" -}}

@@ -16,6 +16,7 @@
 {{- end -}}
 {{- $owned := dict "port" "router.port" "admin_port" "router.adminPort" "limits.drain_s" "router.drainSeconds" -}}
 {{- $_ := set $owned "discovery.kubernetes" "discovery" -}}
+{{- $_ = set $owned "workers" "router.workers" -}}
 {{- $_ = set $owned "picker_port" "picker.port" -}}
 {{- $_ = set $owned "picker_tls" "picker.tls" -}}
 {{- $_ = set $owned "tls.cert_file" "secrets.tls" -}}

@@ -78,6 +78,11 @@ def measure(backends: int, gpu_blocks: int, tier_blocks: int) -> dict[str, str]:
     size = (peak_bytes() - before) / blocks
     longest.time("A full garbage collection", gc.collect)
     longest["A replay of 10,000 batches"] = asyncio.run(_replay(index.add_backend(), replayed))
+    late = index.add_backend()
+    late.has_events = True
+    for frame in [*replayed[1:-3], replayed[0]]:  # so the first is the parent of all that wait
+        longest.time("Placing what a late router could not", apply, late, frame)
+    tidy("Placing what a late router could not")
     longest.time("A reset of the GPU cache", apply, caches[0], _CLEARED)
     tidy("A reset of the GPU cache")
     longest.time("The removal of every backend at once", lambda: [one.reset() for one in caches])

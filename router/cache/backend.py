@@ -14,7 +14,7 @@ from router.cache.groups import FULL_KINDS, SideGroup, agreed_hit
 from router.cache.hashes import Hashes, HashValues, short_hash, short_hashes
 from router.cache.keys import Geometry, event_key, first_block_media, layout_key
 from router.cache.offloads import MAX_GROUPS, Offloads
-from router.cache.orphans import Orphan, Orphans
+from router.cache.orphans import KEEP_ORPHANS_S, STEP_ORPHANS, Orphan, Orphans
 from router.cache.radix import RadixTable
 from router.cache.shared import Shared
 from router.cache.tree import Path, Stake, match
@@ -38,6 +38,7 @@ class BackendCache:
         self.enabled = True
         self.has_events = False
         self.speculates = False
+        self.has_tier = False  # by the engine's own word, before any event shows it
         self.is_radix = False  # the engine's own cache is such a tree; it counts from a `reset`
         self.capacity_blocks = DEFAULT_CAPACITY_BLOCKS
         self.skipped: Counter[str] = Counter()
@@ -142,6 +143,8 @@ class BackendCache:
     def is_complete(self) -> bool:
         """Whether every hit follows from the events that were seen."""
         is_gpu_complete = self._evicted_since_loss >= self.capacity_blocks and self.is_exact
+        if self.has_tier and self.missed_events and not self.cpu.is_seen:
+            return False
         return is_gpu_complete and self.cpu.is_complete and self.storage.is_complete
 
     def note_missed_events(self) -> None:
@@ -211,7 +214,9 @@ class BackendCache:
         return table.shrink(blocks, places + offloads.spare_places) or is_due
 
     def expire(self, now: float) -> None:
-        self.orphans.expire(now)
+        if self.orphans:
+            self.orphans.keep_from_s = now - KEEP_ORPHANS_S
+            self._shared.steps[self.orphans.expire] = None
         self._awaited = {layout: until for layout, until in self._awaited.items() if until >= now}
         self.expire_in_flight(now)
 
@@ -286,14 +291,22 @@ class BackendCache:
                 self._offloads.has_changed = True
 
     def _place_children(self, parents: Iterable[int]) -> None:
-        waiting = self.orphans.take_children(parents)
-        removed: list[EngineHash] = []
-        while waiting:
-            orphan = waiting.pop()
-            self._place(orphan.parent, orphan.hashes, orphan.key)
-            waiting += self.orphans.take_children(orphan.hashes)
-            removed += array("Q", orphan.removed)
-        self._evict(removed)
+        self.orphans.note_placed(parents)
+        if self.orphans.ready:
+            self._shared.begin(self._place_orphans)
+
+    def _place_orphans(self) -> bool:
+        orphans = self.orphans
+        for _ in range(STEP_ORPHANS):
+            if not (orphan := orphans.take_ready()):
+                break
+            self._place(orphan.parent, hashes := orphan.hashes, orphan.key)
+            orphans.note_placed(hashes)
+        else:
+            return True
+        self._evict(orphans.removed[-4 * STEP_ORPHANS :])
+        del orphans.removed[-4 * STEP_ORPHANS :]
+        return bool(orphans.removed)
 
     def _evict(self, hashes: list[EngineHash]) -> None:
         """Empties the list."""

@@ -387,6 +387,8 @@ class Forecast:
     def _explain_pull(self, pull: Pull, actual: int, may_be_stale: bool) -> str:
         """The engine's own credit has held, so it stays."""
         hit, size = self.prediction.hit, self._cache.geometry.block_tokens
+        if 0 < actual - hit.tokens < size:
+            return "engine_rule"
         if actual > hit.tokens:
             return "concurrent" if pull.source.is_complete else "missing"
         if self._cache.speculates and pull.alone.tokens < actual == hit.tokens - size:

@@ -8,17 +8,20 @@ Equal tokens are not enough, since another prefix or salt may lead to the same o
 arrive while the request runs, and reach the prompt's end. Older stores follow by their hashes.
 """
 
+import math
 from collections.abc import Callable, Iterable
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import msgspec
 
+from router.cache.events import EngineHash
 from router.cache.hashes import HASH_BYTES, Hashes, pack_hash, unpack
 from router.cache.keys import Geometry, layout_key
 from router.protocol.prompt import TOKEN_BYTES, Layout
 
 KEEP_ORPHANS_S = 120.0
+STEP_ORPHANS = 64
 MAX_ORPHAN_BYTES = 8 << 20
 _ORPHAN_BYTES, _HASH_BYTES = 1024, 128
 # How many stores are tried for one prompt, and how far one may run on into generated tokens.
@@ -93,6 +96,10 @@ class Orphans:
         self._bytes = 0
         self._all: dict[Orphan, None] = {}  # oldest first
         self._by_parent, self._by_hash = _ByHash(), _ByHash()
+        # One prefix may have thousands below it, so they are placed in steps.
+        self.ready: list[Orphan] = []
+        self.removed: list[EngineHash] = []  # of those placed, to be evicted once all are
+        self.keep_from_s = -math.inf
 
     def __len__(self) -> int:
         return len(self._all)
@@ -106,9 +113,13 @@ class Orphans:
         while self._bytes > MAX_ORPHAN_BYTES:
             self._discard(next(iter(self._all)))
 
-    def expire(self, now: float) -> None:
-        while self._all and (oldest := next(iter(self._all))).arrived_s < now - KEEP_ORPHANS_S:
-            self._discard(oldest)
+    def expire(self) -> bool:
+        """One step. Returns whether more are due."""
+        expired = takewhile(lambda orphan: orphan.arrived_s < self.keep_from_s, self._all)
+        batch = list(islice(expired, STEP_ORPHANS))
+        for orphan in batch:
+            self._discard(orphan)
+        return len(batch) == STEP_ORPHANS
 
     def note_removal(self, block_hash: int) -> bool:
         if not (copies := self._by_hash.all(block_hash)):
@@ -120,12 +131,17 @@ class Orphans:
             self._discard(orphan)
         return True
 
-    def take_children(self, parents: Iterable[int]) -> list[Orphan]:
-        known = filter(self._by_parent.first.__contains__, parents)
-        children = [child for parent in known for child in self._by_parent.all(parent)]
-        for child in children:
-            self._discard(child)
-        return children
+    def note_placed(self, parents: Iterable[int]) -> None:
+        for parent in filter(self._by_parent.first.__contains__, parents):
+            self.ready += self._by_parent.all(parent)
+
+    def take_ready(self) -> Orphan | None:
+        while self.ready:
+            if (orphan := self.ready.pop()) in self._all:
+                self._discard(orphan)
+                self.removed += unpack(orphan.removed)
+                return orphan
+        return None
 
     def stored_between(self, start_s: float, end_s: float) -> list[Orphan]:
         """The first few, oldest first."""

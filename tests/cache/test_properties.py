@@ -7,7 +7,7 @@ import pytest
 
 from router.cache import blocks, tree
 from router.cache.cursor import EventCursor
-from router.cache.index import CacheIndex
+from router.cache.index import CacheIndex, Forecast
 from router.protocol.prompt import Prompt
 from tests.cache.model import (
     BLOCK,
@@ -221,3 +221,41 @@ def test_tiers_continue_the_hit_on_the_gpu(seed):
         assert hit.cpu_tokens == from_cpu * BLOCK
     rig.publish(remove_all(rng, rig.engine), *(removed(tiers[name], name) for name in tiers))
     assert_drained(rig)
+
+
+def test_pulls_give_what_either_tier_holds_through_resets_of_both_kinds(seed):
+    rng, index = random.Random(seed), CacheIndex()
+    layouts, rigs = family(rng, vocabulary=1000), [Rig(index), Rig(index)]
+    tiers = {rig: set() for rig in rigs}
+    for _ in range(150):
+        (puller, source), layout = rng.sample(rigs, 2), rng.choice(layouts)
+        hashes, prompt, own = puller.engine.hashes(layout), Prompt.whole(layout), tiers[puller]
+        on_gpu = reach = puller.engine.hit(layout) // BLOCK
+        while (own | tiers[source]).intersection(hashes[reach : reach + 1]):
+            reach += 1
+        hit = index.with_pull(prompt, puller.hit(layout), source.cache)
+        forecast = Forecast(index, puller.cache, prompt, hit, puller.now, source.cache)
+        if forecast.looks_exact:
+            assert hit.tokens == reach * BLOCK
+            assert hit.cpu_tokens == len(own.intersection(hashes[on_gpu:reach])) * BLOCK
+        new = [one for one in hashes if one not in own]
+        pulled, computed = [
+            [one for one in new if one in part] for part in (hashes[:reach], hashes[reach:])
+        ]
+        puller.publish(*(hashes_only([one]) for one in rng.sample(pulled, len(pulled))))
+        puller.publish(puller.engine.compute(layout), hashes_only(computed))
+        assert puller.reply(forecast, reach * BLOCK) not in ("pull", "phantom")
+        gone = [one for one in sorted(own.union(new)) if rng.random() < 0.05]
+        tiers[puller] = own.union(new).difference(gone)
+        event = puller.engine.remove(hashes[rng.randint(0, len(hashes)) :][::-1])
+        puller.publish(removed(gone, "CPU"), event)
+        if rng.random() < 0.05:
+            puller.publish(puller.engine.clear())
+            tiers[puller] = rng.choice([tiers[puller], set()])
+        for rig in rigs:
+            rig.wait(2)
+            if not rig.cache.cpu.is_in_doubt:
+                assert rig.cache.cpu.blocks == len(tiers[rig])
+    for rig in rigs:
+        rig.cache.reset()
+    assert_drained(*rigs)

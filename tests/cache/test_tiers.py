@@ -210,6 +210,15 @@ def test_any_number_of_resets_is_survived(source):
     assert not source.send(P).looks_exact
 
 
+def test_a_reset_tells_a_late_router_nothing_of_a_tier_that_it_has_yet_to_hear_from():
+    rig = Rig()
+    rig.on_loss(1)
+    rig.publish(rig.engine.store(Q), CLEARED)
+    assert rig.send(P).looks_exact
+    rig.cache.has_tier = True
+    assert not rig.send(P).looks_exact
+
+
 def test_a_tiers_size_is_known_once_it_evicts(source):
     assert source.cache.tier_capacity_blocks is None
     source.publish(removed(source.engine.hashes(P)[4:], "CPU"))

@@ -77,3 +77,15 @@ def test_a_smaller_capacity_is_reached_in_steps():
     assert rig.cache.table.blocks > 3000
     rig.wait(1)
     assert rig.cache.table.blocks == 50
+
+
+def test_many_orphans_of_one_prefix_are_placed_in_steps_and_lose_no_removal():
+    rig = Rig()
+    prefix = rig.engine.store(LAYOUTS[0], stop=2)
+    rig.publish(*(rig.engine.compute(layout) for layout in LAYOUTS))
+    rig.publish(*(rig.engine.remove(rig.engine.hashes(one)[-1:]) for one in LAYOUTS[::2]))
+    rig.publish(prefix)
+    assert len(rig.cache.orphans) > len(LAYOUTS) // 2
+    rig.publish(*(rig.engine.remove(rig.engine.hashes(one)[-2:-1]) for one in LAYOUTS[::2]))
+    rig.wait(1)
+    assert [rig.hit(one).tokens for one in LAYOUTS] == list(map(rig.engine.hit, LAYOUTS))

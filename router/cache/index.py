@@ -163,9 +163,11 @@ class Forecast:
             self._is_sure &= not tier.may_differ(table, path, first, own_stop)
         # Which chunks a draft model leaves out of a load, no event says.
         self._is_sure &= not any(self._doubted) and not (cache.speculates and first < stop)
-        # A prompt's last block counts only from a tier, which may be storing it just now.
-        if hit.tokens + size == prompt.total_tokens and cache.cpu.loads_last_block:
-            self._is_sure &= bool(cache.side_groups) or not cache.holds(prompt.layout, stop + 1)
+        # A prompt's last block counts only from a tier, which may be storing it just now. And
+        # events with tokens do not tell whether theirs is a connector that loads it.
+        if hit.tokens + size == prompt.total_tokens and not (cache.side_groups or cache.is_radix):
+            is_in_tier = any(table.marks_along(path, stop, cache.cpu.number))
+            self._is_sure &= not is_in_tier and not cache.holds(prompt.layout, stop + 1)
 
     @property
     def _was_cleared(self) -> bool:

@@ -73,6 +73,7 @@ class CacheConfig:
     speculates: bool
     bootstrap: Bootstrap | None = None
     is_fp8: bool = False
+    has_tier: bool = False
 
 
 class LayoutRoute(NamedTuple):

@@ -365,7 +365,7 @@ def _is_busy(rank: Rank) -> bool:
 
 def configure_cache(cache: BackendCache, config: CacheConfig, ranks: int) -> None:
     cache.enabled = config.prefix_caching
-    cache.speculates = config.speculates
+    cache.speculates, cache.has_tier = config.speculates, config.has_tier
     if config.block_tokens and config.block_tokens <= MAX_BLOCK_TOKENS:
         cache.suggest_block_size(config.block_tokens)
     if config.blocks:

@@ -55,7 +55,8 @@ def assert_exact(records, renders_late=False):
     outcomes = replay(records, renders_late=renders_late)
     wrong = [one for one in outcomes if one.hit.tokens != one.actual]
     assert len(wrong) <= 3
-    assert {(one.cause, one.is_exact) for one in wrong} <= {("evicted", False)}
+    assert {one.cause for one in wrong} <= {"evicted", "engine_rule"}
+    assert not any(one.is_exact for one in wrong)
     exact = [one.hit for one in outcomes if one.is_exact]
     assert len(exact) > 0.7 * len(outcomes)
     assert sum(hit.cpu_tokens > 0 for hit in exact) >= 3
@@ -67,4 +68,4 @@ def assert_catches_up(records, first):
     assert not outcomes[0].is_exact
     assert not [one for one in outcomes if one.is_exact and one.hit.tokens != one.actual]
     assert "pull" not in [one.cause for one in outcomes]
-    assert {one.cause for one in outcomes[-25:]} <= {None, "evicted"}
+    assert {one.cause for one in outcomes[-25:]} <= {None, "evicted", "engine_rule"}

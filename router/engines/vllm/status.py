@@ -187,6 +187,7 @@ def parse_cache_config(page: bytes) -> CacheConfig | None:
             # The Rust frontend has the other counters of speculation in any case.
             speculates=b"\nvllm:spec_decode_num_accepted_tokens_per_pos" in page,
             is_fp8=labels.get("cache_dtype", "").startswith("fp8"),
+            has_tier=b"\nvllm:kv_offload_" in page,
         )
     return None
 

@@ -1,5 +1,8 @@
 """Predictions with a CPU tier on real engines, and what the doctor says of their pulls."""
 
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.cache.tier_replay import assert_catches_up, assert_exact
@@ -95,6 +98,25 @@ def test_a_router_without_the_history_learns_the_tier_and_calls_no_guess_exact(
 
 def entry(engine, kv_source=None):
     return {"url": engine.url, "kv_source": kv_source or engine.kv_source}
+
+
+def test_what_is_called_exact_is_right_while_requests_overlap(
+    pair, start_router, connect, prompts, tmp_path
+):
+    (config := tmp_path / "router.yaml").write_text(json.dumps({"backends": [*map(entry, pair)]}))
+    router = start_router(known=pair, WARMROUTE_CONFIG=str(config))
+    wait_until(lambda: router.metric("warmroute_pull_sources") == 2, "both probes", 120)
+    texts = [prompts.words(WORDS) for _ in range(PROMPTS + 2)]
+    asked = [
+        prompts.rng.choice(texts) + prompts.words(prompts.rng.randrange(60)) for _ in range(150)
+    ]
+    client = connect(router)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda text: client.ask(COMPLETIONS, text, max_tokens=8), asked))
+    router.wait_idle()
+    checked = router.metric("warmroute_predictions_checked_total", basis="exact")
+    assert checked == router.metric("warmroute_predictions_matched_total", basis="exact") > 0
+    assert not router.metric("warmroute_prediction_mismatches_total", cause="phantom")
 
 
 def test_the_doctor_proves_pulls_and_names_each_fault(pair, doctor, logs):  # noqa: F811

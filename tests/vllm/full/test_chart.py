@@ -28,7 +28,7 @@ def as_in_the_chart(server, release, component):
 
 
 def test_the_charts_default_version_accepts_every_examples_flags(tmp_path):
-    releases = [render(name) for name in ("qwen3-vl-8b-h100", "e-p-d", "prefix-lm")]
+    releases = [render(name) for name in ("qwen3-vl-8b-h100", "e-p-d", "prefix-lm", "cpu-tier")]
     containers = [
         container
         for release in releases

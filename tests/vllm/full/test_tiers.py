@@ -2,15 +2,18 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.cache.tier_replay import assert_catches_up, assert_exact
+from tests.deploy.chart import render
+from tests.deploy.test_chart import flags_of
 from tests.vllm.checks import whole_blocks
 from tests.vllm.full.test_doctor import doctor  # noqa: F401 (a fixture)
-from tests.vllm.harness.engines import TieredEngine
+from tests.vllm.harness.engines import Engine, TieredEngine
 from tests.vllm.harness.models import TEXT
-from tests.vllm.harness.process import running, wait_until
+from tests.vllm.harness.process import fetch, running, wait_until
 from tests.vllm.prompts import COMPLETIONS
 from tests.vllm.tier_history import history, tiered_pair
 
@@ -117,6 +120,34 @@ def test_what_is_called_exact_is_right_while_requests_overlap(
     checked = router.metric("warmroute_predictions_checked_total", basis="exact")
     assert checked == router.metric("warmroute_predictions_matched_total", basis="exact") > 0
     assert not router.metric("warmroute_prediction_mismatches_total", cause="phantom")
+
+
+def test_the_charts_engine_is_a_source_and_takes_its_tier_over_after_a_crash(pair, logs, prompts):
+    tier = {"enabled": True, "reservedGiBPerGpu": 0}
+    pool = {"resources": {"limits": {"memory": "1Gi"}}}
+    release = render(vllm={"model": "m", "cpuTier": tier}, engines={"main": pool})
+    variables = release.variables("engine-main")
+    del variables["HOME"]
+    source = TieredEngine(TEXT, logs / "tiers-chart.log", *SMALL, variables=variables)
+    # Only the copy that needs CUDA differs, and what two engines on one host cannot share.
+    config = flags_of(release.container("engine-main")["args"])["--kv-transfer-config"]
+    config["engine_id"] = source._id + config["engine_id"]
+    extra = config["kv_connector_extra_config"]
+    extra |= {"spec_module_path": "host_tiering", "spec_name": "HostTieringSpec"}
+    extra["secondary_tiers"][0]["port"] = int(source.kv_source.rpartition(":")[2])
+    source._command += ["--kv-transfer-config", json.dumps(config)]
+    body = {"prompt": prompts.words(WORDS), "max_tokens": 8}
+    with running(source):
+        Engine.kill(source)
+        source.start()
+        source.wait_ready()
+        files = Path("/dev/shm").glob(f"vllm_offload_{source._id}*")
+        assert [file.stat().st_size for file in files] == [1 << 30]
+        fetch(source.url + COMPLETIONS, body).json()
+        pulled = fetch(
+            pair[1].url + COMPLETIONS, body | {"kv_transfer_params": source.pull_params()}
+        )
+    assert pulled.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == whole_blocks(WORDS)
 
 
 def test_the_doctor_proves_pulls_and_names_each_fault(pair, doctor, logs):  # noqa: F811

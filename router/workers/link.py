@@ -52,6 +52,7 @@ class Link(asyncio.Protocol):
         number = next(self._numbers)
         self._calls[number] = self._loop.create_future()
         self._send((_CALL, number, method, arguments))
+        del arguments  # a stream would keep its body
         try:
             return await self._calls[number]
         except asyncio.CancelledError:

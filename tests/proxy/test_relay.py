@@ -66,6 +66,27 @@ async def test_status_type_and_content_are_the_engines_own(start_backend, start_
         assert {name: reply.headers[name] for name in headers} == headers
 
 
+@pytest.mark.parametrize(
+    "last",
+    [b'data: {"choices": [{"finish_reason": "abort"}]}\n\n', b'data: {"choi', TOKEN[CHAT]],
+    ids=["abort", "half an event", "no last event"],
+)
+async def test_a_stream_that_has_long_run_well_is_still_seen_to_fail(
+    start_backend, start_router, last
+):
+    backend = await start_backend()
+    router = await start_router(backend)
+    gates = [asyncio.Event() for _ in range(8)]
+    steps = [step for gate in gates for step in (TOKEN[CHAT], gate)]
+    backend.script("generate", stream(*steps, last, *[reset][: last.endswith(b"choi")]))
+    async with router.open(chat(stream=True)) as reply:
+        for gate in gates:
+            assert await reply.content.readexactly(len(TOKEN[CHAT])) == TOKEN[CHAT]
+            gate.set()
+        rest = await reply.read()
+    assert rest.removeprefix(TOKEN[CHAT]).startswith(b'data: {"error"')
+
+
 async def test_one_clients_cookies_never_go_with_anothers_request(start_backend, start_router):
     backend = await start_backend()
     router = await start_router(backend)

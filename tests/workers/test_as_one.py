@@ -4,9 +4,11 @@ import asyncio
 import dataclasses
 import itertools
 import json
+import tracemalloc
 
 import pytest
 
+import router as package
 from router.routing.intake import MIN_COPY_READ_BYTES
 from tests.conftest import QUICK
 from tests.proxy import test_connection, test_drain, test_realtime, test_relay, test_slow_clients
@@ -97,6 +99,31 @@ async def test_a_tenants_edited_body_is_rendered_sent_and_sent_again(
     (first,), (second,), (render,) = a.seen(), b.seen(), a.seen("render") + b.seen("render")
     assert first.json == second.json == {**body, "cache_salt": render.json["cache_salt"]}
     await router.drained()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("size", [50_000, 900_000], ids=["one read", "several"])
+async def test_a_stream_lets_go_of_its_body_and_of_the_copy(
+    start_backend, start_router, workers, size
+):
+    def blocks_of_that_size():
+        own = tracemalloc.Filter(True, f"{package.__path__[0]}/*")
+        return sum(
+            x.size >= 50_000 for x in tracemalloc.take_snapshot().filter_traces([own]).traces
+        )
+
+    backend, gate = await start_backend(), asyncio.Event()
+    router = await start_router(backend, workers=workers)
+    backend.script("generate", stream(gate, TOKEN, hang))
+    tracemalloc.start()
+    try:
+        async with raw.connection(router, raw.request(chat(user="x" * size, stream=True))):
+            await eventually(backend.open)
+            assert blocks_of_that_size()
+            gate.set()
+            await eventually(blocks_of_that_size, 0)
+    finally:
+        tracemalloc.stop()
 
 
 async def test_a_stored_response_is_known_to_every_worker(start_backend, start_router):

@@ -1,5 +1,7 @@
 """A scripted gateway, for what Envoy cannot be made to do on cue. See also tests/deploy."""
 
+import asyncio
+import contextlib
 import json
 from dataclasses import dataclass
 
@@ -142,6 +144,37 @@ class Gateway:
         check = health_pb2_grpc.HealthStub(self.channel).Check
         reply = await check(health_pb2.HealthCheckRequest(service=service))
         return reply.status == reply.SERVING
+
+
+@contextlib.asynccontextmanager
+async def mortal_gateway(router):
+    """Gives a `Gateway`, and a function that cuts its connection with no word of HTTP/2."""
+    writers, pumps = [], []
+
+    async def pump(reader, writer):
+        with contextlib.suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
+    async def relay(reader, writer):
+        back, onward = await asyncio.open_connection("127.0.0.1", router.inside.picker.port)
+        writers.extend((writer, onward))
+        pumps.extend(map(asyncio.create_task, (pump(reader, onward), pump(back, writer))))
+
+    def die():
+        server.close()
+        for task in pumps:
+            task.cancel()
+        for writer in writers:
+            writer.transport.abort()
+
+    server = await asyncio.start_server(relay, "127.0.0.1", 0)
+    address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            yield Gateway(channel, router), die
+        finally:
+            die()
 
 
 def _head(headers, ends):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from router.fleet.monitor import Intervals
-from tests.picker.gateway import endpoint
+from tests.picker.gateway import endpoint, mortal_gateway
 from tests.support.prompts import chat, words
 from tests.support.replies import SSE, answer, hang
 from tests.support.waiting import eventually
@@ -16,10 +16,11 @@ PHASES = ("headers", "upload", "render", "picked", "reply head", "first token")
 
 @pytest.mark.parametrize("phase", PHASES)
 @pytest.mark.parametrize("death", ["client", "gateway", "half-close"])
-async def test_load_is_released_at_any_phase(start_backend, start_gateway, phase, death):
+async def test_load_is_released_at_any_phase(start_backend, start_gateway, stack, phase, death):
     backend = await start_backend()
-    gateway = await start_gateway(backend, mode="always")
-    router, reached, call = gateway.router, PHASES.index(phase), gateway.call()
+    router = (await start_gateway(backend, mode="always")).router
+    gateway, die = await stack.enter_async_context(mortal_gateway(router))
+    reached, call = PHASES.index(phase), gateway.call()
     gate = backend.hold("render")
     await call.send_head()
     await eventually(lambda: router.metric("open_requests"), 1)
@@ -40,7 +41,7 @@ async def test_load_is_released_at_any_phase(start_backend, start_gateway, phase
         await call.rpc.done_writing()
         gate.set()
     else:
-        call.rpc.cancel() if death == "client" else await gateway.channel.close()
+        call.rpc.cancel() if death == "client" else die()
     await router.drained()
     if reached >= 3:
         assert await router.metric("replies_total", outcome="aborted") == 1

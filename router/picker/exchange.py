@@ -7,6 +7,8 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
+from cachetools import LRUCache
+
 from router.fleet.backend import Rank
 from router.fleet.health import StalledError
 from router.log import Warnings, log_bug
@@ -30,6 +32,8 @@ _MAX_EVENT_BYTES = 8 << 20
 class Picker(FrontDoor):
     refusals: Counter[str]
     warnings: Warnings = field(default_factory=lambda: Warnings("A gateway"))
+    # By connection, whether its last reply named the endpoint that served.
+    _tells_served: LRUCache[str, bool] = field(default_factory=lambda: LRUCache(4096))
 
     async def handle(self, stream: Stream) -> None:
         """Raises ClosedError."""
@@ -130,10 +134,15 @@ class Picker(FrontDoor):
 
     async def _send(self, stream: Stream, plan: Plan, fallbacks: dict[Rank, int]) -> None:
         """Fills `fallbacks`, and returns with the reply's head."""
-        fallbacks |= self.router.fallbacks(plan, FALLBACKS)
+        # The protocol allows a list, but Envoy fails it unless its load balancer is the one that
+        # also names the endpoint that served. Envoy Gateway uses another.
+        peer = stream.peer
+        if self._tells_served.get(peer) or not stream.is_envoy:
+            fallbacks |= self.router.fallbacks(plan, FALLBACKS)
         endpoints = [endpoint_of(rank.backend.url) for rank in (plan.rank, *fallbacks)]
         await stream.forward(endpoints, plan.job.request.path, plan.headers(), await plan.body())
         await stream.read_reply(self.silence_s)
+        self._tells_served[peer] = stream.served is not None
 
     def _serving_rank(self, stream: Stream, plan: Plan) -> Rank | None:
         """The gateway may have chosen for itself, even a server that we do not know."""

@@ -56,6 +56,16 @@ class Stream:
         return "Set its request_body_mode to FULL_DUPLEX_STREAMED or BUFFERED."
 
     @property
+    def peer(self) -> str:
+        """Names the gateway's connection."""
+        return self._context.peer()
+
+    @property
+    def is_envoy(self) -> bool:
+        metadata: Any = self._context.invocation_metadata() or ()
+        return any(name.startswith("x-envoy-") for name, _ in metadata)
+
+    @property
     def shows_reply(self) -> bool:
         return bool(self._reply_mode != ProcessingMode.NONE)
 

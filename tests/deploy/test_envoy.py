@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 
+import aiohttp
 import pytest
 
 from tests.support.prompts import CHAT, RESPONSES, body_for, chat, words
@@ -91,12 +92,24 @@ async def test_the_fallback_that_envoy_retries_on_is_booked(start_backend, start
     for backend, tokens in ((first, 400), (second, 64)):
         backend.store(chat(words(tokens)))
         await gateway.applied(backend)
+    await gateway.post(chat())  # whose reply shows that this Envoy takes fallbacks
     first.script("generate", answer(500))
     second.script("generate", stream(TOKEN, asyncio.Event()))
     async with gateway.open(chat(words(410), stream=True)) as reply:
         assert await reply.content.readany() == TOKEN
         assert reply.headers["x-warmroute-backend"] == second.url
         assert [await gateway.metric("in_flight", backend=one.url) for one in backends] == [0, 1, 0]
+
+
+async def test_an_envoy_that_takes_one_endpoint_gets_no_list(start_backend, start_gateway):
+    a, b, outside = [await start_backend() for _ in range(3)]
+    gateway = await start_gateway(a, b, envoy={"by_header": True})
+    b.store(body := chat(words(400)))
+    await gateway.applied(b)
+    for _ in range(3):
+        reply = await gateway.post(body, headers={DESTINATION: outside.url.removeprefix("http://")})
+        assert reply.status == 200
+    assert [one.count() for one in (a, b, outside)] == [0, 3, 0]
 
 
 async def test_load_is_released_whoever_dies(start_backend, start_gateway):
@@ -115,7 +128,7 @@ async def test_load_is_released_whoever_dies(start_backend, start_gateway):
     async with gateway.open(body) as reply:
         await reply.content.readany()
         gate.set()
-        with pytest.raises(Exception, match="payload"):
+        with pytest.raises(aiohttp.ClientPayloadError):
             await reply.read()
     await gateway.drained()
 
@@ -131,6 +144,9 @@ async def test_envoy_ends_a_request_that_the_picker_gives_up(start_backend, star
     gateway = await start_gateway(a := await start_backend(), limits={"backend_silence_s": 0.2})
     a.script("generate", hang)
     assert (await gateway.post(chat())).status == 504
+    a.script("generate", stream(TOKEN, hang))
+    with contextlib.suppress(aiohttp.ClientPayloadError):  # a cut stream must not look complete
+        assert (await gateway.post(chat(stream=True))).status == 504
     await eventually(a.open, 0)
 
 

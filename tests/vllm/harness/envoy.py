@@ -26,6 +26,12 @@ _WHEELS = (
 DESTINATION = "x-gateway-destination-endpoint"
 SUBSET_HEADER = "x-test-subset"  # becomes the subset hint
 _DUPLEX = "FULL_DUPLEX_STREAMED"
+_BY_HEADER = {
+    "name": "pool",
+    "type": "ORIGINAL_DST",
+    "lb_policy": "CLUSTER_PROVIDED",
+    "original_dst_lb_config": {"use_http_header": True, "http_header_name": DESTINATION},
+}
 
 
 def envoy_program() -> Path:
@@ -63,10 +69,11 @@ class Envoy(Server):
         fail_open: bool = False,
         modes: tuple[str, str] = (_DUPLEX, _DUPLEX),
         checks_health: bool = True,
+        by_header: bool = False,  # as Envoy Gateway does, which takes one endpoint alone
     ) -> None:
         port, admin_port = free_port(), free_port()
         filters = [_typed("filters.http.router.v3.Router", "envoy.filters.http.router")]
-        clusters = [_pool([URL(one.url).port for one in backends])]
+        clusters = [_BY_HEADER if by_header else _pool([URL(one.url).port for one in backends])]
         if picker_port:
             filters[:0] = [_subset_filter(), _picker_filter(fail_open, *modes)]
             clusters.append(_picker_cluster(picker_port, tls, checks_health))

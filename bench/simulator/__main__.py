@@ -5,8 +5,9 @@ from pathlib import Path
 import click
 
 from bench.simulator import report
+from bench.simulator.agents import LONG_PAUSES
 from bench.simulator.grid import HIGH_RATES, Grid, Result, rows_of
-from bench.simulator.runs import OURS, ROUTERS
+from bench.simulator.runs import OURS, POOLED, ROUTERS, SHIPPING, VARIANTS, WITHOUT_PULLS
 from router.tools.engine.timing import KV_TOKENS
 from router.tools.loadtest.errors import BenchError
 from router.tools.loadtest.files import TRACE_BLOCK_TOKENS, Trace, read_trace
@@ -20,9 +21,9 @@ MIN_TRACE_REQUESTS = 20
 @click.option(
     "--workload",
     "workloads",
-    type=click.Choice(NAMES),
+    type=click.Choice([*NAMES, *LONG_PAUSES]),
     multiple=True,
-    help="A built-in workload. Without this and --trace, all of them.",
+    help="A built-in workload. Without this and --trace, the load tester's four.",
 )
 @click.option("--trace", "paths", type=_FILE, multiple=True, help="A trace in Mooncake's format.")
 @click.option(
@@ -33,16 +34,24 @@ MIN_TRACE_REQUESTS = 20
     type=click.FloatRange(0.01),
     help="Requests a second for each backend at high load. Needed for a trace of your own.",
 )
+@click.option(
+    "--tier-gb",
+    type=click.FloatRange(0),
+    default=0,
+    help="Each engine's CPU tier. warmroute then also pulls.",
+)
+@click.option("--requests", type=click.IntRange(10), help="To measure, for each backend.")
 @click.option("--seeds", type=click.IntRange(1), default=5, show_default=True)
 @click.option(
     "--baseline",
     "baselines",
-    type=click.Choice([router for router in ROUTERS if router != OURS]),
+    type=click.Choice([router for router in ROUTERS | VARIANTS if router != OURS]),
     multiple=True,
-    help="By default, all of them.",
+    help="By default, every other router.",
 )
 @click.option("--exhaustive", is_flag=True, help="Also repeat the baselines that are far behind.")
 @click.option("--capacity", is_flag=True, help="Find the highest rates within the SLO instead.")
+@click.option("--rollout", is_flag=True, help="Replace every engine at medium load instead.")
 @click.option(
     "--results",
     type=_FILE,
@@ -54,19 +63,40 @@ def main(
     paths: tuple[Path, ...],
     sizes: tuple[int, ...],
     high_rate: float | None,
+    tier_gb: float,
+    requests: int | None,
     seeds: int,
     baselines: tuple[str, ...],
     exhaustive: bool,
     capacity: bool,
+    rollout: bool,
     results: Path | None,
     plot: Path | None,
 ) -> None:
     """Compares warmroute's policy with other routers' on a simulated fleet of H100s."""
+    if capacity and rollout:
+        raise click.UsageError("--capacity and --rollout are separate runs: give one of them")
     traces = {path.stem: _read(path, high_rate) for path in paths}
     names = [*(workloads or (() if traces else NAMES)), *traces]
-    routers = [OURS, *dict.fromkeys(baselines)] if baselines else list(ROUTERS)
+    routers = list(ROUTERS)
+    if baselines:
+        routers = [OURS, *dict.fromkeys(baselines)]
+    elif capacity or rollout:
+        variants = [WITHOUT_PULLS, POOLED] if capacity else [WITHOUT_PULLS]
+        routers = [OURS, *(variants if tier_gb else []), *SHIPPING]
     grid = Grid(traces, results, _show_progress, exhaustive)
-    fleets = [rows_of(name, size, high_rate) for name in names for size in sizes]
+    fleets = [
+        {
+            load: row._replace(tier_gb=tier_gb, measured=requests or 0)
+            for load, row in rows_of(name, size, high_rate).items()
+        }
+        for name in names
+        for size in sizes
+    ]
+    if rollout:
+        rollouts = grid.rollouts([rows["medium"] for rows in fleets], seeds, routers)
+        click.echo(f"Simulated.\n\n{report.rollout_table(rollouts)}")
+        return
     if capacity:
         capacities = grid.capacities([rows["high"] for rows in fleets], seeds, routers)
         click.echo(f"Simulated.\n\n{report.capacity_table(capacities)}")
@@ -99,7 +129,7 @@ def _read(path: Path, high_rate: float | None) -> Trace:
 
 
 def _show_progress(result: Result) -> None:
-    workload, backends, rate = result.row
+    workload, backends, rate = result.row[:3]
     click.echo(
         f"{workload}, {backends} backends at {rate:g} req/s, seed {result.seed}, {result.router}: "
         f"{1000 * result.figures.mean_ttft_s:.0f} ms",

@@ -10,7 +10,8 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from bench.simulator.runs import OURS, SHIPPING, Figures, simulate
+from bench.simulator.agents import LONG_PAUSES, AgentTraffic
+from bench.simulator.runs import OURS, SHIPPING, VARIANTS, Figures, simulate
 from bench.simulator.traffic import SessionTraffic, TraceTraffic, Traffic
 from router.tools.loadtest.files import Trace
 from router.tools.loadtest.workloads import Synthetic
@@ -23,6 +24,8 @@ HIGH_RATES = {
     "agents": (12.0, 12.0),
     "tenants": (21.0, 18.0),
     "images": (13.0, 8.0),
+    "quick-agents": (1.25, 1.25),
+    "pausing-agents": (1.0, 1.0),
     "conversation_trace": (1.12, 1.6),
     "synthetic_trace": (1.4, 2.8),
 }
@@ -31,10 +34,13 @@ SCALES = {"chat": 2.0}
 LARGE_FLEET = 32
 # Requests for each backend, in small and in large fleets.
 WARM_UP, MEASURED = (200, 100), (250, 40)
+AGENTS_WARM_UP, AGENTS_MEASURED = (50, 20), (300, 50)  # whose caches start full
 SLO_SHARE = 0.9
-# The shares of the high rate that bracket a capacity, which bisection then finds to within 4%.
-_LADDER = (0.05, 0.1, 0.2, 0.3, *LOADS.values(), 1.35, 1.8, 2.4, 3.2, 6, 12)
-_PRECISION = 1.04
+STEP = 1.1  # the most by which the two rates differ between which a capacity is interpolated
+_RANGE = 30  # how far from its guess a capacity is sought
+_FEWEST_LATE = 0.005  # a smaller share says nothing of how far off the limit is
+FINALISTS = 2
+UNDISTURBED = "no rollout"
 # Of the best shipping peer's figure.
 FAR_BEHIND = 1.15
 
@@ -45,6 +51,9 @@ class Row(NamedTuple):
     workload: str
     backends: int
     rate: float  # for each backend
+    tier_gb: float = 0
+    measured: int = 0  # requests for each backend, if not the default
+    rollout: bool = False
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -73,7 +82,7 @@ class Grid:
         self._traces = traces
         self._path = path
         self._after_run = after_run
-        self._traffic: tuple[tuple[str, int, int], Traffic] | None = None
+        self._traffic: tuple[tuple[str, int, int, int], Traffic] | None = None
         known = path.read_bytes() if path and path.exists() else b""
         self._figures = {
             (result.row, result.seed, result.router): result.figures
@@ -86,7 +95,8 @@ class Grid:
             traffic = self._traffic_for(row, seed)
             gc.disable()  # it would take a third of the time
             try:
-                figures = simulate(router, traffic, row.backends, row.rate * row.backends, seed)
+                rate, options = row.rate * row.backends, (row.tier_gb, row.rollout)
+                figures = simulate(router, traffic, row.backends, rate, seed, *options)
             finally:
                 gc.enable()
             result = Result(row, seed, router, figures)
@@ -103,13 +113,43 @@ class Grid:
         """By row and router, a run for each seed."""
         return self._race(rows, seeds, routers, self.run, lambda one: one.mean_ttft_s)
 
+    def rollouts(
+        self, rows: Sequence[Row], seeds: int, routers: Sequence[str]
+    ) -> dict[Row, dict[str, list[Figures]]]:
+        """By row and router, runs in which all engines are replaced; and ours in which none is."""
+        found = {}
+        for row in rows:
+            rolled = row._replace(rollout=True)
+            runs = self._race([rolled], seeds, routers, self.run, lambda one: one.p99_ttft_s)
+            found[row] = {UNDISTURBED: [self.run(row, seed, OURS) for seed in range(seeds)]}
+            found[row] |= runs[rolled]
+        return found
+
     def capacities(
         self, highs: Sequence[Row], seeds: int, routers: Sequence[str]
     ) -> dict[Row, dict[str, list[float]]]:
-        """By fleet and router, each seed's highest rate that keeps the SLO."""
-        return self._race(
-            highs, seeds, routers, self._capacity, lambda rate: 1 / rate if rate else math.inf
-        )
+        """By fleet and router, each seed's highest rate that keeps the SLO.
+
+        Unless `exhaustive`, only the peers that do best in one run near our capacity are searched.
+        """
+        return {high: self._capacities(high, seeds, routers) for high in highs}
+
+    def _capacities(self, high: Row, seeds: int, routers: Sequence[str]) -> dict[str, list[float]]:
+        ours = [self._capacity(high, 0, OURS)]
+        trial = high._replace(rate=round((ours[0] or high.rate) / STEP, 3))
+        peers = [one for one in routers if one in SHIPPING and not self._exhaustive]
+        peers.sort(key=lambda one: -self.run(trial, 0, one).within_slo)
+        found: dict[str, list[float]] = {x: [] for x in routers if x not in peers[FINALISTS:]}
+        for seed in range(seeds):
+            if seed:
+                ours.append(
+                    self._capacity(high._replace(rate=fmean(ours) or high.rate), seed, OURS)
+                )
+            for router, rates in found.items():
+                share = fmean(rates) / fmean(ours[:-1]) if any(rates) and any(ours[:-1]) else 1
+                guess = high._replace(rate=share * ours[-1] or high.rate)
+                rates.append(ours[-1] if router == OURS else self._capacity(guess, seed, router))
+        return found
 
     def _race(
         self,
@@ -125,50 +165,55 @@ class Grid:
             firsts = {router: cost(some[0]) for router, some in results[row].items()}
             best = min((firsts[one] for one in routers if one in SHIPPING), default=math.inf)
             for router in routers:
-                if self._exhaustive or router == OURS or firsts[router] <= FAR_BEHIND * best:
+                is_ours = router == OURS or router in VARIANTS
+                if self._exhaustive or is_ours or firsts[router] <= FAR_BEHIND * best:
                     results[row][router].append(measure(row, seed, router))
         # The first seed's leader may have been lucky. Whoever looks better than it now runs too.
         for row, runs in results.items():
-            while len(runs) > 1:
-                means = {one: fmean(map(cost, runs[one])) for one in routers if one != OURS}
+            while baselines := [one for one in routers if one != OURS and one not in VARIANTS]:
+                means = {one: fmean(map(cost, runs[one])) for one in baselines}
                 leader = min(means, key=means.__getitem__)
                 if len(runs[leader]) == seeds:
                     break
                 runs[leader] += [measure(row, seed, leader) for seed in range(1, seeds)]
         return results
 
-    def _capacity(self, high: Row, seed: int, router: str) -> float:
-        """0 if no rate keeps the SLO. It starts from the grid's own rates, which may be known."""
-
-        def keeps_slo(rate: float) -> bool:
-            return self.run(high._replace(rate=rate), seed, router).within_slo >= SLO_SHARE
-
-        ladder = [round(high.rate * share, 3) for share in _LADDER]
-        rung = _LADDER.index(1)
-        while not keeps_slo(ladder[rung]):
-            if not rung:
-                return 0.0
-            rung -= 1
-        while rung + 1 < len(ladder) and keeps_slo(ladder[rung + 1]):
-            rung += 1
-        kept, broken = ladder[rung], ladder[min(rung + 1, len(ladder) - 1)]
-        while broken > _PRECISION * kept:
-            rate = math.sqrt(kept * broken)
-            kept, broken = (rate, broken) if keeps_slo(rate) else (kept, rate)
+    def _capacity(self, guess: Row, seed: int, router: str) -> float:
+        """Brackets it within a step, and interpolates. 0 if no rate keeps the SLO."""
+        excess: dict[float, float] = {}  # by rate: the log of its late requests over those allowed
+        rate = guess.rate / math.sqrt(STEP)
+        while 1 / _RANGE < rate / guess.rate < _RANGE:
+            late = 1 - self.run(guess._replace(rate=round(rate, 3)), seed, router).within_slo
+            excess[rate] = math.log(max(late, _FEWEST_LATE) / (1 - SLO_SHARE))
+            kept = max((one for one in excess if excess[one] <= 0), default=0.0)
+            broken = min((one for one in excess if excess[one] > 0), default=math.inf)
+            if broken <= 1.001 * STEP * kept:
+                share = excess[kept] / (excess[kept] - excess[broken])
+                return float(kept * (broken / kept) ** share)
+            step = STEP ** (1 if _FEWEST_LATE < late < 0.5 else min(len(excess), 4))
+            if kept and broken < math.inf:
+                rate = math.sqrt(kept * broken)
+            else:
+                rate = rate * step if kept else rate / step
         return kept
 
     def _traffic_for(self, row: Row, seed: int) -> Traffic:
-        name, backends, _ = row
-        if self._traffic is None or self._traffic[0] != (name, backends, seed):
+        name, backends, large = row.workload, row.backends, row.backends >= LARGE_FLEET
+        key = name, backends, row.measured, seed
+        if self._traffic is None or self._traffic[0] != key:
             traffic: Traffic
             if name in self._traces:
                 traffic = TraceTraffic(self._traces[name], seed)
+            elif name in LONG_PAUSES:
+                warm_up, measured = AGENTS_WARM_UP[large], row.measured or AGENTS_MEASURED[large]
+                traffic = AgentTraffic(
+                    name, backends, seed, warm_up * backends, measured * backends
+                )
             else:
                 # Every backend brings the workload's default working set with it.
-                working_set, large = Synthetic(name).size * backends, backends >= LARGE_FLEET
+                working_set = Synthetic(name).size * backends
                 workload = Synthetic(name, working_set, SCALES.get(name, 1.0), seed)
-                traffic = SessionTraffic(
-                    workload, WARM_UP[large] * backends, MEASURED[large] * backends
-                )
-            self._traffic = (name, backends, seed), traffic
+                warm_up, measured = WARM_UP[large], row.measured or MEASURED[large]
+                traffic = SessionTraffic(workload, warm_up * backends, measured * backends)
+            self._traffic = key, traffic
         return self._traffic[1]

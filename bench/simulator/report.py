@@ -1,6 +1,7 @@
 """Markdown tables and a plot of the grid's results."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -86,17 +87,38 @@ def summary_table(comparisons: Sequence[Comparison]) -> str:
 
 
 def capacity_table(capacities: Mapping[Row, Mapping[str, Sequence[float]]]) -> str:
-    """Requests a second for each backend. In brackets if only the first seed ran."""
-    columns = []
-    for rates in capacities.values():
-        means = {router: statistics.fmean(some) for router, some in rates.items()}
-        complete = [router for router in rates if len(rates[router]) == len(rates[OURS])]
-        best = max((means[router] for router in complete if router in SHIPPING), default=0)
-        cells = [f"{means[one]:.3g}" if one in complete else f"({means[one]:.3g})" for one in rates]
-        columns.append([*cells, f"{means[OURS] / best:.2f}x" if best else "-"])
-    names = [*next(iter(capacities.values())), "warmroute over the best shipping peer"]
-    head = ["Router", *(f"{row.workload}, {row.backends} backends" for row in capacities)]
-    return _table(head, zip(names, *columns, strict=True))
+    """Requests a second for each backend, and ours over each of the others'."""
+    lines, ratios = [], defaultdict(list)
+    for row, rates in capacities.items():
+        ours = statistics.fmean(rates[OURS])
+        peers = [router for router in rates if router in SHIPPING]
+        best = max(peers, key=lambda router: statistics.fmean(rates[router]), default=None)
+        for router, some in rates.items():
+            mean = statistics.fmean(some)
+            ratio = f"{ours / mean:.2f}x" if mean and router != OURS else ""
+            spread = f"{min(some):.3g} to {max(some):.3g}"
+            lines.append([row.workload, str(row.backends), router, f"{mean:.3g}", spread, ratio])
+            if ours and ratio and (router == best or router not in peers):
+                ratios["the best peer" if router == best else router].append(ours / mean)
+    for name, some in ratios.items():
+        lines.append(
+            ["Geometric mean", "", name, "", "", f"{statistics.geometric_mean(some):.2f}x"]
+        )
+    return _table(["Workload", "Backends", "Router", "Rate", "By seed", "warmroute over it"], lines)
+
+
+def rollout_table(rollouts: Mapping[Row, Mapping[str, Sequence[Figures]]]) -> str:
+    """Means over the seeds, of the routers that ran them all."""
+    lines = []
+    for row, runs in rollouts.items():
+        compared = Comparison(row, "", runs)
+        for router in [one for one in runs if len(runs[one]) == len(runs[OURS])]:
+            mean = compared.mean(router)
+            ratio = compared.mean(OURS).p99_ttft_s / mean.p99_ttft_s
+            figures = f"{mean.hit_rate:.1%}", f"{1000 * mean.p99_ttft_s:,.0f}", f"{ratio:.2f}x"
+            lines.append([row.workload, str(row.backends), f"{row.rate:g}", router, *figures])
+    head = ["Workload", "Backends", "Req/s each", "Router", "Hit rate", "p99 TTFT, ms"]
+    return _table([*head, "warmroute over it"], lines)
 
 
 def _table(head: Sequence[str], lines: Iterable[Sequence[str]]) -> str:

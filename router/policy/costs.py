@@ -45,12 +45,18 @@ OWN_REPLY_WEIGHT, OTHER_REPLY_WEIGHT = 0.05, 0.02
 # Seconds lost for each second of copying, as what the copy evicts is computed again while others
 # wait. The value is from the simulator.
 EVICTION = 8.0
-PULL_EVICTION = 0.5
+# The same for a copy by pull, as a share of computing it. It pushes out only a tier's oldest
+# blocks, few of which would be used again, or only the GPU's while the tier has room.
+PULL_EVICTION, ROOMY_PULL_EVICTION = 1.5, 0.3
 # The share of the KV cache beyond which growing replies soon make requests wait.
 MEMORY_FULL = 0.98
-# Replies' durations lost for each whole cache that is taken. Beyond full, a request blocks all
-# behind it. Below, it only risks that: the cube of the usage stands for the chance.
-OVERFILL_REPLIES, FILL_REPLIES = 8.0, 2.0
+# Beyond full, a request waits for the next reply to end, and for a reply's duration more for each
+# whole cache that is lacking. Below, it only risks a wait: this many replies' durations for each
+# cache that it takes, times the cube of the usage.
+FILL_REPLIES = 0.25
+# Others wait too: this many behind it for each running request, and its own later turns as far as
+# it is new to the target. The limit is from the simulator.
+BLOCKED_SHARE, MAX_WAITS = 0.1, 8.0
 
 # Seconds of credit for each that a request loses, since its later turns will lose as well.
 LOSS_WEIGHT = 2.5
@@ -129,16 +135,16 @@ def price(
     )
     taken = tokens + (sequences - 1) * output_tokens  # MEMORY_FULL leaves room for one reply
     costs: list[Cost] = []
-    last_hit, last_pull, prefill, encode, evicted, transfer_s = None, NO_PULL, 0.0, 0.0, 0.0, 0.0
+    last, prefill, encode, copied, transfer_s = None, 0.0, 0.0, 0.0, 0.0
     for target, hit in zip(targets, hits, strict=True):
         pull, held = pulls[len(costs)] if pulls else NO_PULL, hit.tokens
         hit = pull.hit or hit
+        alike = held, hit.cpu_tokens, hit.storage_tokens, pull
         if batch:  # which no later request continues, so a copy is no loss
             prefill = batch[len(costs)]
-        elif (hit != last_hit or pull is not last_pull) and not demand.is_prefilled:
-            last_hit, last_pull, prefill = hit, pull, prefill_work(hit.tokens, tokens)
-            evicted = prefill_work(held, best_tokens) * (PULL_EVICTION if pull.hit else EVICTION)
-            transfer_s = pull.wait_s
+        elif alike != last and not demand.is_prefilled:
+            last, prefill = alike, prefill_work(hit.tokens, tokens)
+            copied, transfer_s = prefill_work(held, best_tokens), pull.wait_s
             if hit.cpu_tokens or hit.storage_tokens or hit.pulled_tokens:
                 transfer_s += estimates.seconds(transfer_work(hit))
         if prompt.layout.media and not demand.is_prefilled:
@@ -167,10 +173,14 @@ def price(
             chance = usage * usage * usage if 0 < usage < 1 else usage >= 1
             replies = FILL_REPLIES * chance * taken / target.kv_capacity
             if usage > MEMORY_FULL:
-                replies += OVERFILL_REPLIES * (usage - MEMORY_FULL)
+                replies += usage - MEMORY_FULL + (usage > 1) / (running + 1)
             reply_s = estimates.output_tokens * (STEP_S + read_s) * decode_pace * slowdown
-            memory_s = replies * reply_s
-        eviction_s = evicted * pace
+            waits = 1 + running * BLOCKED_SHARE + MAX_WAITS * (1 - held / (tokens or 1))
+            memory_s = replies * reply_s * min(MAX_WAITS, waits)
+        eviction_s = copied * pace * EVICTION
+        if pull.source:
+            is_full = target.cache.tier_capacity_blocks is not None
+            eviction_s = copied * pace * (PULL_EVICTION if is_full else ROOMY_PULL_EVICTION)
         terms = queue_s, transfer_s, prefill_s, encode_s, memory_s, decode_s, others_s, eviction_s
         costs.append(Cost(target, prompt, hit, pull, prefill, encode, sum(terms), *terms))
     return costs
@@ -219,7 +229,7 @@ class CopyCredits:
             credit_s = self._credit_s(key) + LOSS_WEIGHT * (chosen.decode_s - mean_s)
         identity = holder.prompt.request_key or _hash(holder, holder.prompt.total_tokens)
         is_repeat = identity == self._credits.pop(key, (0.0, 0.0, 0))[2]
-        if not is_repeat and not all(cost.target.in_flight for cost in copies):
+        if not is_repeat and not all(x.target.in_flight or x.target.foreign for x in copies):
             # An idle target's cache is going to waste: new tokens pay for as many copied ones.
             credit_s += holder.prefill_s
         self._credits[key] = max(0.0, credit_s), self._round, identity

@@ -200,10 +200,12 @@ class Dispatcher:
         return booking
 
     def _enter(self, demand: Demand, chosen: Cost, best_tokens: int, now: float) -> Booking:
-        cache, source = chosen.target.cache_for(chosen.prompt), chosen.pull.source
-        forecast = Forecast(
-            self._index, cache, chosen.prompt, chosen.hit, now, source.cache if source else None
-        )
+        prompt, cache, source = chosen.prompt, chosen.target.cache_for(chosen.prompt), None
+        if chosen.pull.source:  # it was priced with the pull of a target that has an equal hit
+            source = chosen.pull.source.cache
+            (hit,) = self._index.match(prompt, [cache], now)
+            chosen.hit = self._index.with_pull(prompt, hit, source)
+        forecast = Forecast(self._index, cache, prompt, chosen.hit, now, source)
         return Booking(demand, chosen, forecast, best_tokens, self.estimates, now)
 
     def _scan(self, busy: set[Target], free: set[Target], now: float) -> Iterator[Released]:

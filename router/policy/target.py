@@ -185,7 +185,7 @@ class Target:
     def cache_tokens(self) -> int:
         """What it can hold. A tier also has what is on the GPU."""
         cache = self.cache
-        return max(cache.capacity_blocks, len(cache.cpu.hashes)) * cache.geometry.block_tokens
+        return max(cache.capacity_blocks, cache.cpu.blocks) * cache.geometry.block_tokens
 
     def step_work(self) -> float:
         return STEP_S + self.read_tokens * STEP_CONTEXT_TOKEN_S

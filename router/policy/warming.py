@@ -2,7 +2,7 @@
 
 A new target gets the hottest prefixes before it takes its share. A draining target's live
 conversations go to the targets that have the fewest. Both go by pull where a pair is proven, and
-else by prefill: in pieces, and only while the receiver has no other prefill to do.
+else by prefill, while the receiver has no other prefill to do. Long prompts go in pieces.
 """
 
 import itertools
@@ -22,7 +22,8 @@ WARM_S = 20.0  # the longest that a new target is spared
 DRAIN_S = 120.0  # after which a draining target's conversations are given up
 SOURCE_WAIT_S = 8.0  # for probes, since the first pull of a pair can take 5 s
 WARM_SHARE = 0.25  # of a new target's GPU cache, so that the rest is free for what it is sent
-PIECE_TOKENS = 4096  # of prefill, which is the most that a user's request then waits for
+# Of prefill, and of a pull: about 0.1 s of an H100 or its link, for which a user may have to wait.
+PIECE_TOKENS, PULL_PIECE_TOKENS = 4096, 8192
 PULL_BACKLOG_S = 0.1  # a source gets more to send once it has less left than this
 MAX_SENT = 4  # requests in flight for one new or draining target
 MAX_LOOKS = 6  # prompts priced in one step, which bounds its time
@@ -200,8 +201,11 @@ class Warmer:
     def _send(self, task: _Task, prefix: Prefix, cost: Cost, now: float) -> Booking:
         """Each piece ends after the last, even if the engine has not kept that."""
         last = task.sent.get(prefix)
-        start = max(cost.hit.tokens, last.forecast.prompt.total_tokens if last else 0)
-        demand = _demand(prefix, start + PIECE_TOKENS, [cost.target])
+        done = last.forecast.prompt.total_tokens if last else 0
+        stop = max(cost.hit.tokens, done) + PIECE_TOKENS
+        if cost.hit.pulled_tokens > PULL_PIECE_TOKENS:
+            stop = max(cost.held_tokens, done) + PULL_PIECE_TOKENS
+        demand = _demand(prefix, stop, [cost.target])
         (piece,) = self._price(demand, [cost.target], now)
         task.sent[prefix] = booking = self._book(demand, piece, piece.hit.tokens, now)
         return booking

@@ -10,7 +10,7 @@ from bench.simulator import peers, report
 from bench.simulator.__main__ import main
 from bench.simulator.engine import Call, Stored
 from bench.simulator.fleet import DISPATCH_DELAY_S, Fleet, Gauges
-from bench.simulator.grid import Grid, Row
+from bench.simulator.grid import STEP, Grid, Row
 from bench.simulator.jobs import JobMaker
 from bench.simulator.product import Warmroute
 from bench.simulator.runs import OURS, ROUTERS, Figures, simulate
@@ -213,10 +213,10 @@ class Scripted(Grid):
 
     def __init__(self, capacities):
         super().__init__({}, None, print)
-        self._capacities = capacities
+        self._scripted = capacities
 
     def run(self, row, seed, router):
-        capacity = self._capacities[router][seed]
+        capacity = self._scripted[router][seed]
         return Figures(1 / capacity, 1, 1, 1, float(row.rate <= capacity))
 
 
@@ -237,14 +237,16 @@ def test_a_baseline_that_was_behind_runs_again_if_the_leader_was_only_lucky():
     assert (compared.best, len(compared.runs["round-robin"])) == ("Dynamo", 1)
 
 
-def test_capacity_is_found_from_below_and_compared_with_shipping_peers_alone():
-    routers = {OURS: [50], "LMetric + index": [40], "SMG": [10], "llm-d": [1.7], "Dynamo": [0.1]}
+def test_capacity_is_found_within_a_step_and_compared_with_shipping_peers_alone():
+    routers = {OURS: [50], "LMetric + index": [40], "SMG": [10], "llm-d": [2.7], "Dynamo": [0.1]}
     row = Row("chat", 8, 10)
     found = Scripted(routers).capacities([row], 1, routers)
-    assert found[row]["Dynamo"] == [0]
-    for router in list(routers)[:-1]:
-        assert routers[router][0] / 1.04 <= found[row][router][0] <= routers[router][0]
-    assert report.capacity_table(found).endswith(f"| {found[row][OURS][0] / 10:.2f}x |")
+    assert list(found[row]) == list(routers)[:-1]
+    for router, rates in found[row].items():
+        assert rates == pytest.approx(routers[router], rel=STEP - 1)
+    ratio = found[row][OURS][0] / found[row]["SMG"][0]
+    assert f"| the best peer |  |  | {ratio:.2f}x |" in report.capacity_table(found)
+    assert Scripted({OURS: [0.1]}).capacities([row], 1, [OURS]) == {row: {OURS: [0]}}
 
 
 def test_the_command_names_what_is_wrong_with_a_trace(trace):

@@ -236,6 +236,26 @@ def test_memory_costs_more_the_fuller_it_is():
     )
 
 
+@pytest.mark.parametrize(("running", "waiters"), [(10, 2), (40, 5), (200, 8)])
+def test_a_holders_wait_for_memory_counts_for_those_behind_it_too(running, waiters):
+    fleet, history = Fleet(1), text(1600)
+    fleet.hold(fleet.targets[0], history)
+    fleet.targets[0].cache.capacity_blocks = 1000  # 16,000 tokens
+    fleet.report(fleet.targets[0], running=running, kv_usage=0.98)
+    reply_s = 128 * (0.007 + 16_000 * 0.98 * 55e-9)
+    replies = 0.25 * 0.1 + 0.1 + 1 / (running + 1)
+    assert fleet.terms([*history, 0])[0]["memory"] == approx(waiters * replies * reply_s, rel=0.01)
+
+
+@pytest.mark.parametrize(("foreign", "is_idle"), [(0, True), (1, False)])
+def test_a_target_that_other_routers_use_is_not_taken_for_idle(foreign, is_idle):
+    fleet, hot = Fleet(2), text(8000)
+    fleet.hold(fleet.targets[0], hot)
+    fleet.report(fleet.targets[1], running=foreign)
+    fleet.serve(hot + text(500))
+    assert (fleet.terms(hot + text(10))[1]["rent"] < 0) == is_idle
+
+
 def test_other_routers_traffic_counts_even_when_its_report_is_old():
     fleet = Fleet(2)
     fleet.report(fleet.targets[0], running=30, waiting=10, kv_usage=0.1)

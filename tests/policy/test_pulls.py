@@ -1,6 +1,7 @@
 import pytest
 from pytest import approx
 
+from router.cache.events import BlockRemoved, BlockStored
 from router.policy.target import LOAD_TOKEN_S, OVERHEAD_S, PULL_TOKEN_S, prefill_work
 from router.protocol.prompt import Layout, Prompt, pack_tokens
 from router.protocol.replies import Usage
@@ -58,6 +59,14 @@ def test_pulls_at_once_are_shared_by_the_holders():
     fleet.hold_in_tier(b, history)
     sent = [fleet.send(history + text(9), on=one, may_pull=True) for one in (c, d)]
     assert {booking.source for booking in sent} == {a, b}
+
+
+def test_a_copy_costs_more_in_a_tier_that_is_full():
+    fleet, history = with_a_holder(3)
+    stored = BlockStored([1], None, [], 0, medium="CPU")
+    fleet.targets[2].cache.apply([stored, BlockRemoved([1], "CPU")], fleet.now)
+    costs_s = [terms["eviction"] for terms in fleet.terms(history + text(9), may_pull=True)]
+    assert costs_s == approx([share * prefill_work(0, 16_000) for share in (0, 0.3, 1.5)])
 
 
 def test_a_hot_prefix_spreads_by_pull():

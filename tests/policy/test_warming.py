@@ -106,14 +106,22 @@ def test_only_the_latest_turn_of_what_no_other_holds_is_moved():
 
 
 def test_conversations_move_by_pull_and_count_until_they_have_arrived():
-    fleet, histories, old = with_a_leaver(conversations=1, tokens=20_000)
+    fleet, histories, old = with_a_leaver(conversations=1, tokens=8000)
     fleet.hold_in_tier(old, histories[0])
     fleet.connect()
     (booking,) = fleet.warm()
-    assert (booking.source, booking.forecast.prompt.total_tokens) == (old, 20_000)
-    assert (fleet.warm(), unmoved(fleet)) == ([], 20_000)
+    assert (booking.source, booking.forecast.prompt.total_tokens) == (old, 8000)
+    assert (fleet.warm(), unmoved(fleet)) == ([], 8000)
     booking.close(True, None, fleet.now)
     assert (fleet.warm(), unmoved(fleet)) == ([], 0)
+
+
+def test_a_long_pull_goes_in_pieces():
+    fleet, (history,), old = with_a_leaver(conversations=1, tokens=20_000)
+    fleet.hold_in_tier(old, history)
+    fleet.connect()
+    pieces = [(one.source, one.forecast.hit.pulled_tokens) for one in warm_fully(fleet)]
+    assert pieces == [(old, 8192), (old, 8192), (old, 20_000 - 2 * 8192)]
 
 
 def test_a_move_by_prefill_goes_in_pieces_and_only_in_idle_time():

@@ -137,10 +137,11 @@ def send_mix(router, prompts, **fields):
     return {"new": 8, "prompt_changed": 5, "isolated": 3, "evicted": 2}
 
 
-def assert_shares(found, counts):
+def assert_shares(found, counts, has_usage=True):
+    """Without usage, the counters' sum is divided by estimates of the prompts' lengths."""
     shares = {cause: found[cause] / found.total() for cause in CAUSES}
     expected = {cause: counts.get(cause, 0) / sum(counts.values()) for cause in CAUSES}
-    assert shares == pytest.approx(expected, abs=0.03)
+    assert shares == pytest.approx(expected, abs=0.03 if has_usage else 0.1)
 
 
 @pytest.mark.parametrize("stream", [False, True], ids=["usage", "no usage"])
@@ -148,7 +149,7 @@ def test_a_mix_of_known_shares(engine, start_router, prompts, stream):
     router = start_router(engine, mode="auto")
     with counting(router, engine) as found:
         counts = send_mix(router, prompts, stream=stream)
-    assert_shares(found, counts)
+    assert_shares(found, counts, not stream)
 
 
 def test_a_mix_on_an_engine_with_no_flags(logs, prompts):
@@ -158,7 +159,7 @@ def test_a_mix_on_an_engine_with_no_flags(logs, prompts):
         for stream in (False, True):
             with counting(router, engine) as found:
                 counts = send_mix(router, prompts, stream=stream)
-            assert_shares(found, counts)
+            assert_shares(found, counts, not stream)
 
 
 def test_a_restart_with_twice_the_cache_gives_the_forecast_and_shows_as_a_cause(

@@ -33,9 +33,9 @@ from router.routing.reader import Readers, is_quick_to_read
 from router.routing.stats import Decision
 from router.settings import Settings
 
-# Of a core: what it may take of a saturated router, and of what a router leaves idle below BUSY.
-CPU_SHARE, IDLE_SHARE, BUSY = 0.015, 1 / 3, 0.6
-BURST_S = 0.25
+# What it may take: of the router's CPU time, and of the time that this leaves of BUSY of a core.
+CPU_SHARE, IDLE_SHARE, BUSY = 0.015, 1 / 2, 0.5
+BURST_S, MAX_LATE_S = 0.25, 0.002
 TICK_S, SLICE_S, TIDY_S = 0.05, 0.001, 1.0
 MAX_WAITING, MAX_WAITING_BYTES = 1024, 32 << 20
 READER_BYTE_S = 4e-9  # what a body costs in another process, with its way there
@@ -168,15 +168,17 @@ class Recorder:
         cache.read_at = now
 
     async def run(self) -> None:
-        then, cpu_then, tidy_at = time.monotonic(), time.process_time(), 0.0
+        tidy_at, cpu_s = 0.0, time.process_time()
         while True:
-            await asyncio.sleep(0 if self._bodies or self._unread or self._ended else TICK_S)
-            now, cpu = time.monotonic(), time.process_time()
-            if now - then >= TICK_S:
-                idle_s = max(0.0, BUSY * (now - then) - (cpu - cpu_then))
-                earned_s = CPU_SHARE * (now - then) + IDLE_SHARE * idle_s
-                self._credit_s = min(BURST_S, self._credit_s + earned_s)
-                then, cpu_then = now, cpu
+            pause_s = 0 if self._bodies or self._unread or self._ended else TICK_S
+            due_at, before_s = time.monotonic() + pause_s, cpu_s
+            await asyncio.sleep(pause_s)
+            now, cpu_s = time.monotonic(), time.process_time()
+            earned_s = CPU_SHARE * (cpu_s - before_s)
+            # A router that waits for a core uses little CPU too, but its timers are late.
+            if now - due_at < MAX_LATE_S:
+                earned_s += IDLE_SHARE * max(0.0, BUSY * pause_s - (cpu_s - before_s))
+            self._credit_s = min(BURST_S, self._credit_s + earned_s)
             if now >= tidy_at:
                 self._tidy(now)
                 tidy_at = now + TIDY_S

@@ -12,7 +12,7 @@ import ssl
 import sys
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import cast
 
@@ -349,11 +349,15 @@ def _notice_a_dead_host(tcp: socket.socket) -> None:
 
 def end_to_end(headers: CIMultiDict[str]) -> CIMultiDict[str]:
     """Removes those that concern one connection alone."""
-    for name in ",".join(headers.popall("Connection", ())).split(","):
-        headers.popall(name.strip(), None)
-    for name in _HOP_BY_HOP:
-        headers.popall(name, None)
+    for named in headers.popall("Connection", ()):
+        drop(headers, map(str.strip, named.split(",")))
+    drop(headers, _HOP_BY_HOP)
     return headers
+
+
+def drop(headers: CIMultiDict[str], names: Iterable[str]) -> None:
+    for name in filter(headers.__contains__, names):
+        del headers[name]
 
 
 def describe(error: OSError) -> str:

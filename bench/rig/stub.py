@@ -52,7 +52,10 @@ _METRICS = (
     'vllm:num_requests_waiting{engine="0",model_name="stub"} 0\n'
     f'vllm:cache_config_info{{block_size="{BLOCK_TOKENS}",num_gpu_blocks="{CACHE_BLOCKS}"}} 1\n'
 )
-_PROGRESS = b'vllm:generation_tokens_total{engine="0",model_name="stub"} %d\n'
+_COUNTERS = b"".join(
+    b'vllm:%b_total{engine="0",model_name="stub"} %%d\n' % name
+    for name in (b"generation_tokens", b"prefix_cache_queries", b"prefix_cache_hits")
+)
 
 
 def _tokens(text: memoryview) -> list[int]:
@@ -66,6 +69,7 @@ class Stub:
         self.url, self.port = "", 0
         self.rendered = self.stored_blocks = 0
         self._renders = renders
+        self._queried_tokens = self._hit_tokens = 0
         self.connections: list[asyncio.Transport] = []
         # By conversation: where the caller writes its chunks, and what ends it.
         self.streams: dict[bytes, tuple[asyncio.Transport, bytes]] = {}
@@ -109,8 +113,8 @@ class Stub:
     def reply(self, path: bytes, body: bytes, transport: asyncio.Transport) -> bytes:
         if not body:
             page = self._pages.get(path)
-            if page and path == b"/metrics":  # else streams that wait would make it look hung
-                page += _PROGRESS % next(self._steps)
+            if page and path == b"/metrics":  # with no steps, streams that wait make it look hung
+                page += _COUNTERS % (next(self._steps), self._queried_tokens, self._hit_tokens)
             return _OK % (len(page), page) if page else _NOT_FOUND
         if path != b"/v1/chat/completions" and not (self._renders and path.endswith(b"/render")):
             return _NOT_FOUND
@@ -122,6 +126,8 @@ class Stub:
             page = msgspec.json.encode({"token_ids": _tokens(text)})
             return _OK % (len(page), page)
         counts = len(text) // TOKEN_BYTES, self.prefill(text)
+        self._queried_tokens += counts[0]
+        self._hit_tokens += counts[1]
         if b'"stream":true' in body[:start] + body[end:]:
             last = _LAST_EVENTS % counts
             ending = b"%x\r\n%b\r\n0\r\n\r\n" % (len(last), last)

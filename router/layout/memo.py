@@ -3,9 +3,11 @@
 What they do not cover is estimated from the averages of earlier renders.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import repeat
+from operator import mod, setitem
 
 from router.protocol.prompt import TOKEN_BYTES, Layout, Outline, Prompt
 
@@ -115,9 +117,8 @@ class Memo:
         self._entries[group, key] = entry
         if group not in self._marks:
             self._marks[group] = [{} for _ in range(_SHARDS)]
-        shards = self._marks[group]
-        for digest in digests:
-            shards[digest % _SHARDS][digest] = entry
+        shards = map(self._marks[group].__getitem__, map(mod, digests, repeat(_SHARDS)))
+        deque(map(setitem, shards, digests, repeat(entry)), maxlen=0)  # a loop that runs in C
         self.size_bytes += size
         while self.size_bytes > self._max_bytes:
             self.forget(*next(iter(self._entries)))

@@ -48,11 +48,13 @@ class Booking:
         self._ahead_work = self._queued_work(now)
         self._step_work = target.step_work() / 2 if target.in_flight else 0.0
         own_s = cost.transfer_s + cost.prefill_s + cost.encode_s
-        before = Work(decode=self._step_work, overhead=OVERHEAD_S)
-        self.first_token_s = estimates.seconds(before) + cost.queue_s + own_s  # as expected
-        self.new_items = [item.identifier for item in target.unencoded(cost.prompt, cost.hit)]
-        for item in target.needed_media(cost.prompt, cost.hit):
-            target.encoder.store(item.identifier, item.length)
+        before_s = self._step_work * estimates.pace.decode + OVERHEAD_S * estimates.pace.overhead
+        self.first_token_s = before_s + cost.queue_s + own_s  # as expected
+        self.new_items: list[str] = []
+        if cost.prompt.layout.media:
+            self.new_items = [item.identifier for item in target.unencoded(cost.prompt, cost.hit)]
+            for item in target.needed_media(cost.prompt, cost.hit):
+                target.encoder.store(item.identifier, item.length)
 
         target.in_flight += 1
         target.sequences += self._sequences
@@ -145,20 +147,22 @@ class Booking:
             steps = (usage.output_tokens - 1) * target.step_work()
         # Later prompts stalled this reply, but for the part of them that is still to do.
         stalls = max(0.0, target.booked_work - self._booked_work - self._queued_work(now))
-        load, storage, pull = transfer_work(cost.hit)[-3:]
+        load, storage, pull = transfer_work(cost.hit)[-3:] if cost.transfer_s else (0.0, 0.0, 0.0)
         pull += cost.pull.wait_s / estimates.pace.pull
         prefill += self._ahead_work
-        start = Work(prefill, cost.encode_work, self._step_work, OVERHEAD_S, load, storage, pull)
+        decode = self._step_work
+        if first_token_at is None:  # so the whole reply is timed
+            prefill, decode = prefill + stalls, decode + steps
+        work = Work(prefill, cost.encode_work, decode, OVERHEAD_S, load, storage, pull)
         # A wait for memory, for a seat or for others' traffic says nothing about speed.
         was_admitted = target.blocked_at < self._sent_at - REPORT_INTERVAL_S
         if cost.transfer_s and usage and usage.cached_tokens is not None:
             was_admitted &= usage.cached_tokens >= cost.hit.tokens  # nor does a failed transfer
         if first_token_at is not None:
             if was_admitted:
-                estimates.learn(target.slowdown, start, first_token_at - self._sent_at, now)
+                estimates.learn(target.slowdown, work, first_token_at - self._sent_at, now)
             if steps:
                 reply = Work(prefill=stalls, decode=steps)
                 estimates.learn(target.slowdown, reply, now - first_token_at, now)
         elif was_admitted and usage and usage.output_tokens:
-            whole = start._replace(prefill=start.prefill + stalls, decode=start.decode + steps)
-            estimates.learn(target.slowdown, whole, now - self._sent_at, now)
+            estimates.learn(target.slowdown, work, now - self._sent_at, now)

@@ -8,6 +8,8 @@ has a *slowdown* that applies to all kinds.
 import math
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
+from itertools import compress, count
+from operator import mul
 from typing import NamedTuple
 
 from router.cache.backend import BackendCache
@@ -88,18 +90,17 @@ class Estimates:
 
     def learn(self, slowdown: Slowdown, work: Work, seconds: float, now: float) -> None:
         """Each kind of work is blamed for the error by its share of the expected time."""
-        parts = [amount * pace for amount, pace in zip(work, self.pace, strict=True)]
+        parts, replies, paces = list(map(mul, work, self.pace)), self._replies, list(self.pace)
         expected_s = sum(parts)
         ratio = max(seconds, MIN_PACE * sum(work)) / expected_s
-        if any(self._replies):
+        if any(replies):
             slowdown.learn(math.log(ratio), now)
-        paces = []
-        for kind, pace in enumerate(self.pace):
-            # The first time also sets the paces of the kinds that it had none of.
-            share = parts[kind] / expected_s if self._replies[kind] else 1.0
-            self._replies[kind] = min(WINDOW_REPLIES, self._replies[kind] + share)
-            corrected = pace * ratio ** (share / self._replies[kind])
-            paces.append(max(MIN_PACE, min(MAX_PACE, corrected)))
+        # The first time also sets the paces of the kinds that it had none of.
+        for kind in compress(count(), parts) if all(replies) else range(len(parts)):
+            share = parts[kind] / expected_s if replies[kind] else 1.0
+            replies[kind] = weight = min(WINDOW_REPLIES, replies[kind] + share)
+            corrected = paces[kind] * ratio ** (share / weight)
+            paces[kind] = max(MIN_PACE, min(MAX_PACE, corrected))
         if not work.pull and paces[-1] > paces[0]:
             paces[-1] *= (paces[0] / paces[-1]) ** (1 / RETRY_REPLIES)
         self.pace = Work(*paces)

@@ -128,6 +128,8 @@ def to_json(value: Any) -> bytes:
 
 def _as_utf8(body: bytes) -> bytes:
     """vLLM also takes a byte order mark, UTF-16 and UTF-32. Raises ValueError."""
+    if body.startswith(b'{"'):
+        return body
     encoding = json.detect_encoding(body)
     if encoding == "utf-8-sig":
         return body[3:]

@@ -13,6 +13,8 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from itertools import count as count_from
+from operator import xor
 from typing import Any, NamedTuple
 
 import msgspec
@@ -130,14 +132,13 @@ class Prompt(msgspec.Struct, frozen=True, gc=False):
 _EMPTY = Layout(b"")
 
 
-@dataclass(slots=True)
-class Outline:
-    digests: list[int] = field(default_factory=list)
-    positions: list[tuple[int, int]] = field(default_factory=list)  # text bytes, media items
+class Outline(msgspec.Struct):
+    digests: list[int] = []
+    positions: list[tuple[int, int]] = []  # text bytes, media items
     text_bytes: int = 0
-    media_at: list[int] = field(default_factory=list)  # the text bytes before each item
-    media_digests: list[int] = field(default_factory=list)
-    media_urls: list[int] = field(default_factory=list)  # digests of those that a server fetches
+    media_at: list[int] = []  # the text bytes before each item
+    media_digests: list[int] = []
+    media_urls: list[int] = []  # digests of those that a server fetches
 
 
 def outline_of(values: list[msgspec.Raw], seed: int, leading_bytes: int) -> Outline:
@@ -206,10 +207,6 @@ def is_media(part: Fields) -> bool:
     return any(is_set(part, key) or is_set(part, "uuid") for key in keys)
 
 
-def _chain(digest: int, text: msgspec.Raw) -> int:
-    return xxhash.xxh3_64_intdigest(memoryview(text), digest)
-
-
 class _Outliner:
     def __init__(self, seed: int, leading_bytes: int) -> None:
         self.outline = Outline(text_bytes=leading_bytes)
@@ -245,7 +242,11 @@ class _Outliner:
         starts, keys = list(map(len, lists)), []
         if count >= _MIN_RESUMED_MESSAGES:
             seed = hash((self._hash.intdigest(), outline.text_bytes, self._marked, *starts))
-            keys = list(accumulate(messages, _chain, initial=seed % 2**64))
+            # Each has its place as a seed, so that their order counts.
+            digests = map(
+                xxhash.xxh3_64_intdigest, map(memoryview, messages), count_from(seed % 2**63)
+            )
+            keys = list(accumulate(digests, xor, initial=0))
             ends = range(count, max(0, count - _MAX_NEW_MESSAGES), -1)
             done = next((end for end in ends if keys[end] in _checkpoints), 0)
         if done:

@@ -99,8 +99,7 @@ class Caller:
     owner: str | None = None  # of the responses that it stores; set whenever the group is
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(msgspec.Struct, eq=False):
     path: str
     fields: Fields
     scope: int
@@ -133,7 +132,7 @@ class Request:
             api = APIS.get(self.path)
             names = (*_SYSTEM_FIELDS, api.prompt_field) if api else ("messages", "input")
             fields, seed = self.fields, xxhash.xxh3_64(b"%x%s" % (self.scope, self.path.encode()))
-            for name in _LEADING_FIELDS:
+            for name in filter(fields.__contains__, _LEADING_FIELDS):
                 if is_set(fields, name):
                     seed.update(b"%s:%x" % (name.encode(), unordered_digest(fields[name])))
             leading_bytes = len(fields["documents"]) if is_set(fields, "documents") else 0

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 import secrets
 from collections.abc import Mapping
 
@@ -17,12 +18,14 @@ from router.protocol.request import Caller
 from router.routing.job import Sender, Tenant
 from router.routing.keys import KEY_HEADERS, Keys
 from router.settings import Settings, TenantSettings
-from router.upstream import end_to_end
+from router.upstream import drop, end_to_end
 
 _OTHER_INFERENCE = {*JSON_PASS_THROUGH, *FORM_PASS_THROUGH, REALTIME} - {*TOKENIZING}
 _NOT_FORWARDED = ("Host", "Content-Length", "Expect", *RANK_HEADERS)
+_STEERS = re.compile("|".join(map(re.escape, STEERING_HEADERS)), re.IGNORECASE).match
 # Engines ask for no key on any other route, such as /tokenize or /score.
 _GUARDED_ROUTES = ("/v1", "/v2", "/cohere")
+_OF_NO_KEY = hashlib.sha256().digest()
 
 
 class Tenants:
@@ -82,11 +85,9 @@ class Tenants:
             message = f"Engines cannot keep tenants' caches apart on {path}. Use {UNSALTED[path]}."
             raise ApiError(403, "no_route", message)
         sender.needs_salt = len(self._cache_groups) > 1 and path in _OTHER_INFERENCE
-        for name in (*_NOT_FORWARDED, *KEY_HEADERS) if self._tenants else _NOT_FORWARDED:
-            received.popall(name, None)
+        drop(received, (*_NOT_FORWARDED, *KEY_HEADERS) if self._tenants else _NOT_FORWARDED)
         if not self._may_steer:
-            for name in [one for one in received if one.lower().startswith(STEERING_HEADERS)]:
-                received.popall(name, None)
+            drop(received, [*filter(_STEERS, received)])
         received.update(self._backend_headers)
         if self._fleet.keyed and path.startswith(_GUARDED_ROUTES):
             await self.prove(sender, None)
@@ -105,4 +106,4 @@ class Tenants:
 
 
 def _fingerprint(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest() if key else _OF_NO_KEY

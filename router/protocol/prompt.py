@@ -243,9 +243,7 @@ class _Outliner:
         if count >= _MIN_RESUMED_MESSAGES:
             seed = hash((self._hash.intdigest(), outline.text_bytes, self._marked, *starts))
             # Each has its place as a seed, so that their order counts.
-            digests = map(
-                xxhash.xxh3_64_intdigest, map(memoryview, messages), count_from(seed % 2**63)
-            )
+            digests = map(xxhash.xxh3_64_intdigest, messages, count_from(seed % 2**63))
             keys = list(accumulate(digests, xor, initial=0))
             ends = range(count, max(0, count - _MAX_NEW_MESSAGES), -1)
             done = next((end for end in ends if keys[end] in _checkpoints), 0)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import Awaitable, Callable, Collection, Mapping
 
 from prometheus_client import (
@@ -90,12 +91,16 @@ class Admin:
         But only a few: a saturated router's turns are long, and a scrape would time out.
         """
         page, series = [], 0
-        for family in [family for one in self._collectors for family in one.collect()]:
-            page.append(generate_latest(_OneFamily(family)))
-            series += len(family.samples)
-            if series >= SERIES_PER_TURN:
-                series = 0
-                await asyncio.sleep(0)
+        for family in (family for one in self._collectors for family in one.collect()):
+            for start in range(0, len(family.samples) or 1, SERIES_PER_TURN):
+                part = copy.copy(family)
+                part.samples = family.samples[start : start + SERIES_PER_TURN]
+                text = generate_latest(_OneFamily(part))
+                page.append(text.split(b"\n", 2)[2] if start else text)  # HELP and TYPE come once
+                series += len(part.samples)
+                if series >= SERIES_PER_TURN:
+                    series = 0
+                    await asyncio.sleep(0)
         return Response(body=b"".join(page), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import math
+import random
 import time
 from collections.abc import Callable, Coroutine, Hashable, Mapping
 from dataclasses import dataclass
@@ -131,7 +132,7 @@ class Monitor:
         return False if is_server_error(status) else None
 
     async def _probe_often(self) -> None:
-        recheck = self._backend.recheck
+        recheck, share = self._backend.recheck, _first_share()
         while True:
             recheck.clear()
             with contextlib.suppress(ShortageError):
@@ -139,9 +140,10 @@ class Monitor:
             self._backend.update()
             self.probed.set()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._intervals.probe_s):
+                async with asyncio.timeout(share * self._intervals.probe_s):
                     await recheck.wait()
                 self._identify_at = 0.0
+            share = 1.0
 
     async def _probe(self) -> str | None:
         """Returns what is wrong. Raises ShortageError."""
@@ -314,10 +316,10 @@ class Monitor:
         backend.warnings.warn("fingerprint", unlike or "", bool(unlike))
 
     async def _scrape_often(self) -> None:
-        backend, due_at = self._backend, 0.0
+        backend, due_at, share = self._backend, 0.0, _first_share()
         while True:
-            await asyncio.sleep(self._intervals.busy_report_s)
-            now = time.monotonic()
+            await asyncio.sleep(share * self._intervals.busy_report_s)
+            now, share = time.monotonic(), 1.0
             if backend.healthy and (now >= due_at or any(map(_is_busy, backend.ranks.values()))):
                 due_at = now + self._intervals.probe_s
                 with contextlib.suppress(OSError):
@@ -357,6 +359,11 @@ class Monitor:
                 rank.stream.restarts += 1
                 task.cancel()
         self._backend.recheck.set()
+
+
+def _first_share() -> float:
+    """Of a pause. Monitors start together, and a large fleet's would else fill the same turns."""
+    return random.uniform(0.25, 1.0)
 
 
 def _is_busy(rank: Rank) -> bool:

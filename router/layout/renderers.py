@@ -171,16 +171,19 @@ class Renderers:
         if not (servers := with_room(servers, engines, job.request, job.was_too_long)):
             return "unreachable"
         for route in servers[0].engine.layout_routes(job.api, job.request):
-            if offering := [one for one in servers if _offers(one, route.path, now)]:
+            path = route.path
+            if offering := [x for x in servers if not x.missing_routes or _offers(x, path, now)]:
                 break
         else:
             return "no_route"
-        states = zip(offering, map(self.state_of, offering), strict=True)
-        slots = [(one, state, state.media if has_media else state.text) for one, state in states]
-        self._turn = first = (self._turn + 1) % len(slots)
-        working = []
-        for slot in slots[first:] + slots[:first]:
-            if not (lane := slot[2]).breaker.is_open:
+        self._turn = first = (self._turn + 1) % len(offering)
+        slots, working = [], []
+        for server in offering[first:] + offering[:first]:
+            state = self.state_of(server)
+            slots.append(slot := (server, state, lane := state.media if has_media else state.text))
+            if not lane.breaker.is_open:
+                if not (lane.load or state.media.load or server is avoid):
+                    return slot  # none is better, and a large fleet is long to go through
                 working.append(slot)
             elif (
                 urgency is not Urgency.EXPLAIN

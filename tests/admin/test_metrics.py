@@ -25,6 +25,17 @@ async def series(router):
     return {(sample.name, *sorted(sample.labels.items())) for sample in await router.samples()}
 
 
+async def test_a_page_in_slices_equals_one_made_at_once(start_backend, start_router, monkeypatch):
+    async def names():
+        lines = (await router.admin("/metrics")).body.splitlines()
+        return [line if line.startswith(b"#") else line.rpartition(b" ")[0] for line in lines]
+
+    router = await start_router(await start_backend())
+    whole = await names()
+    monkeypatch.setattr("router.admin.server.SERIES_PER_TURN", 3)
+    assert await names() == whole
+
+
 async def test_every_series_is_there_from_the_start_and_no_request_adds_one(
     start_backend, start_router
 ):

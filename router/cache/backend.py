@@ -38,7 +38,7 @@ class BackendCache:
         self.enabled = True
         self.has_events = False
         self.speculates = False
-        self.has_tier = False  # by the engine's own word, before any event shows it
+        self._has_tier = False
         self.is_radix = False  # the engine's own cache is such a tree; it counts from a `reset`
         self.capacity_blocks = DEFAULT_CAPACITY_BLOCKS
         self.skipped: Counter[str] = Counter()
@@ -109,6 +109,14 @@ class BackendCache:
         self.has_chunks = False
         for tier in self.tiers if may_hold_some else ():
             tier.note_missed_events()
+        self.expect_tier(self._has_tier)
+
+    def expect_tier(self, has_tier: bool) -> None:
+        """By the engine's metrics. A late router may see only loads, which send no tier event."""
+        self._has_tier = has_tier
+        if has_tier:
+            self._offloads.is_seen = True
+            self.cpu.note_offloading_connector()
 
     @property
     def tier_capacity_blocks(self) -> int | None:
@@ -143,8 +151,6 @@ class BackendCache:
     def is_complete(self) -> bool:
         """Whether every hit follows from the events that were seen."""
         is_gpu_complete = self._evicted_since_loss >= self.capacity_blocks and self.is_exact
-        if self.has_tier and self.missed_events and not self.cpu.is_seen:
-            return False
         return is_gpu_complete and self.cpu.is_complete and self.storage.is_complete
 
     def note_missed_events(self) -> None:

@@ -363,7 +363,7 @@ class Forecast:
         path, first = cache.path_of(prompt.layout, max(blocks, len(stored))), 0
         if actual != hit.gpu_tokens:  # what it loads, it announces
             first = max(hit.gpu_tokens // size, table.states_along(path).rfind(INFERRED) + 1)
-        cache.cpu.infer(table, path, first)
+        cache.cpu.infer(table, path, first, self._version)
 
     def _explain(self, usage: Usage, actual: int, parallel: bool, may_be_stale: bool) -> str:
         prompt, hit = self.prediction

@@ -63,6 +63,10 @@ class Pull:
         if self._doubted:
             source.cpu.withhold_doubted()
             return "evicted"
-        if not all(source.table.hashes_along(path, block + 1)[block:]):  # it was only inferred
-            source.cpu.revoke(source.table, path, block, self._version)
-        return "pull"
+        # No event tells when a block whose hash is unknown goes, but it outlasts its GPU copy.
+        table, last = source.table, block + max(1, source.cpu.chunk_blocks) - 1
+        is_named = all(table.hashes_along(path, last + 1)[last:])
+        if is_named or any(table.states_along(path)[last : last + 1]):
+            return "pull"
+        source.cpu.revoke(table, path, block, self._version)
+        return "evicted"

@@ -42,7 +42,7 @@ class Tier:
         # size, but every chunk ends at a multiple of it.
         self.chunk_blocks = 0
         self.names_chunks = False  # its events have hashes alone, and one for each chunk
-        # OffloadingConnector reports even a whole prompt as a hit.
+        # OffloadingConnector is offered every prompt, and reports even a whole one as a hit.
         self.loads_last_block = False
         self.capacity_blocks: int | None = None  # once it has evicted
         self.side_groups: dict[int, HashValues] = {}  # their epochs
@@ -57,10 +57,6 @@ class Tier:
 
         self._has_missed = self._is_measured = self._has_inferred = False
         self._evicted_since_loss = math.inf
-
-    @property
-    def hashes(self) -> range:
-        return range(self.entries)
 
     @property
     def blocks(self) -> int:
@@ -80,6 +76,9 @@ class Tier:
 
     def note_first_batch(self) -> None:
         self._has_missed, self._evicted_since_loss = False, math.inf
+
+    def note_offloading_connector(self) -> None:
+        self.is_seen = self.loads_last_block = True
 
     def store(self, table: BlockTable, hashes: Hashes, is_described: bool) -> None:
         """A described store is one chunk."""
@@ -238,16 +237,21 @@ class Tier:
         if self._clears:
             self.offered = _from_epoch(self._clears[-1])
 
-    def infer(self, table: BlockTable, path: Path, first: int) -> None:
-        """Credits the blocks from `first` on that are on the GPU, though no event named them."""
-        if self.is_complete or not self.names_chunks or self.chunk_blocks != 1:
+    def infer(self, table: BlockTable, path: Path, first: int, since: int) -> None:
+        """Credits the GPU's blocks from `first` on, except where the tier has evicted since."""
+        if self.is_complete or not self.loads_last_block:
             return
         for run, _, end in path_from(path, first):
-            if holding := run.holdings.get(table.owner):
+            if (holding := run.holdings.get(table.owner)) and holding.unmarked_at <= since:
                 end = min(end, holding.count)
                 held = holding.marks[self.number][:end].translate(self.held).ljust(end, b"\0")
                 for gap in _GAPS(held, max(0, first - run.depth)):
-                    self._mark(table, holding, gap.start(), gap.end(), self.epoch)
+                    begin, end = gap.span()
+                    if self.names_chunks and (chunk := self.chunk_blocks) > 1:
+                        for at in range(begin + (-run.depth - begin - 1) % chunk, end, chunk):
+                            self._mark(table, holding, at, at + 1, self.epoch)
+                    else:
+                        self._mark(table, holding, begin, end, self.epoch)
                     self._has_inferred = True
 
     def may_differ(self, table: BlockTable, path: Path, first: int, stop: int) -> bool:

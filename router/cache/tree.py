@@ -15,7 +15,6 @@ import msgspec
 
 from router.cache.changes import ChangeLog, Clock
 from router.cache.keys import Geometry
-from router.cache.keys import layout_key as layout_key
 from router.protocol.prompt import TOKEN_BYTES
 
 # Bounds the search for a hash within a run.

@@ -372,7 +372,8 @@ def _is_busy(rank: Rank) -> bool:
 
 def configure_cache(cache: BackendCache, config: CacheConfig, ranks: int) -> None:
     cache.enabled = config.prefix_caching
-    cache.speculates, cache.has_tier = config.speculates, config.has_tier
+    cache.speculates = config.speculates
+    cache.expect_tier(config.has_tier)
     if config.block_tokens and config.block_tokens <= MAX_BLOCK_TOKENS:
         cache.suggest_block_size(config.block_tokens)
     if config.blocks:

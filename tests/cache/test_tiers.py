@@ -215,8 +215,20 @@ def test_a_reset_tells_a_late_router_nothing_of_a_tier_that_it_has_yet_to_hear_f
     rig.on_loss(1)
     rig.publish(rig.engine.store(Q), CLEARED)
     assert rig.send(P).looks_exact
-    rig.cache.has_tier = True
+    rig.cache.expect_tier(True)
     assert not rig.send(P).looks_exact
+
+
+def test_a_late_router_learns_of_a_tiers_blocks_from_a_load():
+    rig = Rig()
+    rig.cache.expect_tier(True)
+    rig.on_loss(1)
+    forecast, hashes = rig.send(P), rig.store(P)
+    assert rig.reply(forecast, 5 * BLOCK) == "missing"
+    rig.publish(removed(hashes))
+    assert rig.hit(P).cpu_tokens == 5 * BLOCK
+    rig.publish(removed(hashes[3:5], "CPU"))
+    assert rig.hit(P).cpu_tokens == 3 * BLOCK
 
 
 def test_a_tiers_size_is_known_once_it_evicts(source):

@@ -24,6 +24,7 @@ def replay(records, first=0, renders_late=False):
     for cache in caches:
         cache.has_events, cache.capacity_blocks = True, 40
         cache.suggest_block_size(32)
+        cache.expect_tier(True)
         if first:
             cache.note_missed_events()
     for number, record in enumerate(records[first:], first):
@@ -55,7 +56,7 @@ def assert_exact(records, renders_late=False):
     outcomes = replay(records, renders_late=renders_late)
     wrong = [one for one in outcomes if one.hit.tokens != one.actual]
     assert len(wrong) <= 3
-    assert {one.cause for one in wrong} <= {"evicted", "engine_rule"}
+    assert {one.cause for one in wrong} <= {"evicted"}
     assert not any(one.is_exact for one in wrong)
     exact = [one.hit for one in outcomes if one.is_exact]
     assert len(exact) > 0.7 * len(outcomes)
@@ -68,4 +69,4 @@ def assert_catches_up(records, first):
     assert not outcomes[0].is_exact
     assert not [one for one in outcomes if one.is_exact and one.hit.tokens != one.actual]
     assert "pull" not in [one.cause for one in outcomes]
-    assert {one.cause for one in outcomes[-25:]} <= {None, "evicted", "engine_rule"}
+    assert {one.cause for one in outcomes[-25:]} <= {None, "evicted"}

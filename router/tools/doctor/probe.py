@@ -83,8 +83,8 @@ class Probe:
     async def _check_tier(self) -> None:
         tap, cache, has_tier = self._tap, self._cache, await shows_tier(self._engine)
         if tap and has_tier:
-            await tap.wait_until(lambda: cache.cpu.is_seen, self._patience.events_s)
-        report_tier(self._engine, has_tier, cache.cpu.is_seen if tap else None)
+            await tap.wait_until(lambda: cache.cpu.blocks > 0, self._patience.events_s)
+        report_tier(self._engine, has_tier, cache.cpu.blocks > 0 if tap else None)
 
     async def _check_replay(self, tap: Tap) -> None:
         if not tap.replay_endpoint:

@@ -26,7 +26,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from router.cache.index import Hit
-from router.cache.tree import layout_key
+from router.cache.keys import layout_key
 from router.policy.demand import Demand
 from router.policy.pulls import NO_PULL, Pull, transfer_work
 from router.policy.target import (

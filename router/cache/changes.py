@@ -36,12 +36,13 @@ class _Generation:
 
 
 class ChangeLog(Generic[V]):
-    """Holds at most `size` changes. The older half goes when the newer is full."""
+    """Holds at most `size` changes. The older half is given up when the newer is full."""
 
     def __init__(self, clock: Clock, size: int) -> None:
         self.clock = clock
         self._size = size
         self._older, self._newer = _Generation(), _Generation()
+        self._stale = _Generation()  # freed by one change at a time
         self._turned = self._forgotten = 0
         self.changed_at = 0
 
@@ -52,8 +53,12 @@ class ChangeLog(Generic[V]):
         number = len(newer.changes) + 1
         newer.changes[number] = _Change(moment, former, newer.latest.get(key, 0))
         newer.latest[key] = number
+        if (stale := self._stale).changes:
+            stale.changes.popitem()
+            if stale.latest:
+                stale.latest.popitem()
         if 2 * number >= self._size:
-            self._older, self._newer = newer, _Generation()
+            self._stale, self._older, self._newer = self._older, newer, _Generation()
             self._forgotten, self._turned = self._turned, moment
 
     def since(self, moment: int, key: Hashable) -> list[V]:

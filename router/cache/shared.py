@@ -27,7 +27,7 @@ class Shared:
         return tree
 
     def begin(self, step: Step) -> None:
-        if step():
+        if step not in self.steps and step():
             self.steps[step] = None
 
     def take_step(self) -> bool:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, cast
 
 import msgspec
@@ -100,10 +100,15 @@ class State:
             "capacity_blocks": rank.cache.capacity_blocks if rank.tells_capacity else None,
             "in_flight": rank.in_flight,
             "queued_tokens": rank.queued_tokens,
-            "engine": asdict(rank.report) if rank.report else None,
+            "engine": _gauges(rank) if rank.report else None,
             "totals": _totals([self.stats.backends[backend.url]], backend.ranks.values()),
             "warnings": list(backend.warnings.values()),
         }
+
+
+def _gauges(rank: Rank) -> dict[str, float]:
+    figures = rank.figures
+    return {"running": figures.running, "waiting": figures.waiting, "kv_usage": figures.kv_usage}
 
 
 def _totals(every: Collection[BackendStats], ranks: Collection[Rank]) -> Json:

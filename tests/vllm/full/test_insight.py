@@ -12,7 +12,7 @@ from router.insight.tally import CAUSES
 from tests.insight.traffic import asking, shuffled_tools
 from tests.vllm.checks import whole_blocks
 from tests.vllm.full.conftest import POOL_TOKENS
-from tests.vllm.harness.engines import Engine
+from tests.vllm.harness.engines import Engine, TieredEngine
 from tests.vllm.harness.models import TEXT
 from tests.vllm.harness.process import fetch, running, wait_until
 from tests.vllm.harness.router import Router
@@ -37,8 +37,9 @@ def send(server, body, **fields):
 
 
 def computed(*engines):
-    counters = "vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"
-    return sum(one.metric(counters[0]) - one.metric(counters[1]) for one in engines)
+    """By another counter than the one that the router reads."""
+    name = "vllm:prompt_tokens_by_source_total"
+    return sum(one.metric(name, source="local_compute") for one in engines)
 
 
 def causes(router):
@@ -160,6 +161,20 @@ def test_a_mix_on_an_engine_with_no_flags(logs, prompts):
             with counting(router, engine) as found:
                 counts = send_mix(router, prompts, stream=stream)
             assert_shares(found, counts, not stream)
+
+
+def test_what_a_cpu_tier_gives_back_counts_as_cached(logs, start_router, prompts):
+    engine = TieredEngine(TEXT, logs / "insight-tier.log", *pool_of(POOL_TOKENS), pulls=False)
+    documents = [asking(prompts.words(800), "Hello") for _ in range(7)]
+    with running(engine):
+        router = start_router(engine)
+        with counting(router, engine) as found:
+            for stream in (False, False, True):
+                for body in documents:
+                    send(router, body, stream=stream)
+        assert engine.metric("vllm:external_prefix_cache_hits_total") >= 14 * 700
+        assert found.keys() == {"new"}
+        assert insight(router)["caches"][0]["cache_tokens"] > POOL_TOKENS
 
 
 def test_a_restart_with_twice_the_cache_gives_the_forecast_and_shows_as_a_cause(

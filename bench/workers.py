@@ -8,34 +8,38 @@ import click
 import uvloop
 
 from bench.live import SIMULATED, SIMULATED_ENGINES
-from bench.proxy import allow_many_files, fleet, settled, warm_up
+from bench.proxy import allow_many_files, fleet, settled
 from bench.rig import load, prompts
 from bench.rig.report import print_table
 from bench.rig.servers import Warmroute, log_folder, simulated_engines, urls
 from tests.vllm.harness.process import running
 
 _FULL = "bench.rig.saturated"
-_STREAMED = f"replies of {load.REPLY_TOKENS} chunks"
 LOADS = {
-    f"Growing conversations, {_STREAMED}": partial(prompts.growing, 1_000, True),
-    f"New prompts of 2 kB, {_STREAMED}": partial(prompts.new, 2_000, True),
-    f"New prompts of 32 kB, {_STREAMED}": partial(prompts.new, 32_000, True),
-    "Growing conversations, whole replies": partial(prompts.growing, 1_000),
+    "Conversations growing to 34 kB": partial(prompts.growing, 1_000, True),
+    "New prompts, 2 kB": partial(prompts.new, 2_000, True),
+    "New prompts, 32 kB": partial(prompts.new, 32_000, True),
 }
 
 
 async def shares(name: str, seconds: float, logs: Path) -> list[str]:
+    """The main process sees no chunks, so short replies show what it takes when it is busy."""
     async with (
         fleet("warmroute", logs, None, "--workers=2", module=_FULL) as (router, backends),
         load.requests(LOADS[name], router.port, backends) as traffic,
     ):
-        await warm_up(traffic, backends)
-        all_s, main_s = await settled(router), router.cpu_seconds(with_children=False)
-        count = await traffic.saturate(seconds)
-        all_s = await settled(router) - all_s
-        main_s = router.cpu_seconds(with_children=False) - main_s
-    times = (f"{1e6 * one / count:,.0f} µs" for one in (main_s, all_s - main_s))
-    return [name, *times, f"{all_s / main_s - 1:.1f}"]
+
+        async def cpu_s(reply_tokens: int) -> tuple[float, float]:
+            all_s, main_s = await settled(router), router.cpu_seconds(with_children=False)
+            count = await traffic.saturate(seconds, reply_tokens)
+            all_s = await settled(router) - all_s
+            main_s = router.cpu_seconds(with_children=False) - main_s
+            return main_s / count, (all_s - main_s) / count
+
+        await traffic.saturate(seconds, 2)
+        (busy_s, _), (main_s, workers_s) = await cpu_s(2), await cpu_s(load.REPLY_TOKENS)
+    times = (f"{1e6 * one:,.0f} µs" for one in (workers_s, main_s, busy_s))
+    return [name, *times, f"{workers_s / busy_s:.1f}"]
 
 
 def choices(time_scale: float, rounds: int, logs: Path) -> list[list[str]]:
@@ -64,8 +68,9 @@ def main(parts: tuple[str, ...], time_scale: float, rounds: int) -> None:
     allow_many_files()
     with log_folder() as logs:
         if "cpu" in parts or not parts:
-            rows = [uvloop.run(shares(name, 5 * time_scale, logs)) for name in LOADS]
-            print_table(["CPU time a request", "Main", "Workers", "Cores that it can feed"], rows)
+            rows = [uvloop.run(shares(name, 4 * time_scale, logs)) for name in LOADS]
+            title = f"CPU time with a reply of {load.REPLY_TOKENS} chunks"
+            print_table([title, "Workers", "Main", "Main when busy", "Cores that it feeds"], rows)
         if "choices" in parts or not parts:
             header = ["Hit rate and mean TTFT", "One process", "Two workers"]
             print_table(header, choices(time_scale, rounds, logs))

@@ -32,7 +32,7 @@ _HEAD = (
 
 class _Client(asyncio.Protocol):
     def __init__(self, backends: Sequence[Stub]) -> None:
-        self.chunks = 0
+        self.chunks, self.reply_tokens = 0, REPLY_TOKENS
         self.on_chunk: Callable[[_Client], None] = _Client.until_the_end
         self.asked_at = 0.0  # while a chunk is on its way
         self._backends = backends
@@ -53,9 +53,9 @@ class _Client(asyncio.Protocol):
         self._source.write(CHUNK)
 
     def until_the_end(self) -> None:
-        if self.chunks < REPLY_TOKENS:
+        if self.chunks < self.reply_tokens:
             self.ask()
-        elif self.chunks == REPLY_TOKENS:
+        elif self.chunks == self.reply_tokens:
             self._source.write(self._ending)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -104,12 +104,12 @@ class Requests:
         self._chats = chats
         self._clients = clients
 
-    async def saturate(self, seconds: float) -> int:
+    async def saturate(self, seconds: float, reply_tokens: int = REPLY_TOKENS) -> int:
         """Returns how many were answered, which is all that were sent."""
         ends_at = time.monotonic() + seconds
 
         async def keep_asking(client: _Client) -> int:
-            count = 0
+            count, client.reply_tokens = 0, reply_tokens
             while not count or time.monotonic() < ends_at:
                 await client.post(next(self._chats))
                 count += 1

@@ -47,6 +47,7 @@ class Attempt(msgspec.Struct, gc=False):
     silence_s: float | None
     may_reuse: bool  # a kept connection
     may_hold: bool  # a stream's opening events
+    may_go_ahead: bool  # its first token, before routing has heard of it
 
 
 class Progress(Protocol):
@@ -75,11 +76,13 @@ class Relay(Relaying):
         self._client = client
         self._api = api
         self._answer: Connection | None = None
-        self._sends_events = False
+        self._sends_events = self._is_ahead = False
         self._last = b""  # piece that the client was sent, other than comments
         self._unfed: deque[bytes] | None = None  # from a stream's first token
 
     async def begin(self, attempt: Attempt) -> tuple[int, bytes]:
+        if self._is_ahead:  # it was called back from a stalled engine just as that answered
+            raise ApiError(502, "backend_failed", "The backend failed: it makes no progress.")
         self._answer = answer = await self._upstream.send(
             attempt.url,
             self._client.method,
@@ -126,6 +129,13 @@ class Relay(Relaying):
             held += events if events and events != comments else b""
         return 200, held
 
+    def go_ahead(self, first: bytes) -> None:
+        """Sends a stream's first token now, if `run` is to come from another process."""
+        api, answer = self._api, self._answer
+        if api and answer and self._has_token and replies.aborted_at(api, first) is None:
+            self._send(answer, first)
+            self._is_ahead = True
+
     async def run(self, first: bytes, feed: Feed, progress: Progress) -> int:
         answer, client, api = self._answer, self._client, self._api if self._is_stream else None
         assert answer
@@ -150,7 +160,9 @@ class Relay(Relaying):
             if api and (end := replies.aborted_at(api, piece)) is not None:
                 self._send(answer, piece[:end])
                 raise AbortedError
-            self._send(answer, piece)
+            if not self._is_ahead:
+                self._send(answer, piece)
+            self._is_ahead = False
             self._note(api, piece)
             await self._client.connection.drain()  # which in turn stops our reading
             piece = await (self._read_events(answer) if self._is_stream else answer.read())

@@ -101,6 +101,7 @@ class Proxy(FrontDoor):
                         self.silence_s,
                         may_reuse=not request.has_side_effect,  # one may be closing just now
                         may_hold=not request.is_background,
+                        may_go_ahead=plan.is_settled_by_a_token,
                     )
                 )
                 if status != 200 and await self.retries.after_reply(plan, status, first):

@@ -30,7 +30,7 @@ PROGRESS_BYTES = 16384
 STALLED_S = 1.0  # when others need the memory
 _MIN_PIECE_BYTES = 16384
 # A smaller body is read sooner than a worker is asked.
-MIN_COPY_READ_BYTES = 8192
+MIN_COPY_READ_BYTES = 32768
 
 
 class Copy(Protocol):

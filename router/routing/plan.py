@@ -114,6 +114,12 @@ class Plan:
             self.interruption = cause
             self.waiter.call_back()
 
+    @property
+    def is_settled_by_a_token(self) -> bool:
+        """Nothing interrupts it, and its client's next request needs nothing from its reply."""
+        job = self.job
+        return not (self.source or self.prefill or job.is_unlisted or job.api is RESPONSES)
+
     def headers(self) -> CIMultiDict[str]:
         return headers_for(self.job, self.rank)
 

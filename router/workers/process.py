@@ -185,6 +185,8 @@ class Worker:
         finally:
             if number not in self._open:  # its client has left meanwhile
                 request.relay.release()
+        if attempt.may_go_ahead:
+            request.relay.go_ahead(request.first)
         return status, request.first
 
     async def run(self, number: int, engine: int) -> int:

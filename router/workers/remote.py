@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
+import msgspec
 from multidict import CIMultiDict
 
 from router.client import Client, Response
@@ -136,7 +137,7 @@ class RemoteRelay(Relaying):
             "begin",
             client.number,
             (attempt.url, attempt.target, list(attempt.headers.items()), is_held),
-            (attempt.added, attempt.silence_s, attempt.may_reuse, attempt.may_hold),
+            msgspec.structs.astuple(attempt)[4:],
         )
         return start
 

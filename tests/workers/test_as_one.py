@@ -10,6 +10,7 @@ import pytest
 
 import router as package
 from router.routing.intake import MIN_COPY_READ_BYTES
+from router.workers.remote import RemoteRelay
 from tests.conftest import QUICK
 from tests.proxy import test_connection, test_drain, test_realtime, test_relay, test_slow_clients
 from tests.proxy.test_realtime import start_listener  # noqa: F401
@@ -40,7 +41,9 @@ async def post(router, body, path=CHAT, *lines):
     return await raw.exchange(router, raw.request(body, path, *lines))
 
 
-@pytest.mark.parametrize("count", [100, MIN_COPY_READ_BYTES], ids=["small", "read by the worker"])
+@pytest.mark.parametrize(
+    "count", [100, MIN_COPY_READ_BYTES // 4], ids=["small", "read by the worker"]
+)
 async def test_what_one_worker_has_sent_the_other_finds(start_backend, start_router, count):
     backends = [await start_backend() for _ in range(3)]
     router = await start_router(*backends)
@@ -124,6 +127,36 @@ async def test_a_stream_lets_go_of_its_body_and_of_the_copy(
             await eventually(blocks_of_that_size, 0)
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("is_called_back", [False, True])
+async def test_a_first_token_does_not_wait_for_the_main_process_and_is_never_sent_twice(
+    start_backend, start_router, monkeypatch, is_called_back
+):
+    a, b, heard, begin = (
+        await start_backend(),
+        await start_backend(),
+        asyncio.Event(),
+        RemoteRelay.begin,
+    )
+
+    async def slow_to_hear(self, attempt):
+        start = await begin(self, attempt)
+        await heard.wait()
+        return start
+
+    monkeypatch.setattr(RemoteRelay, "begin", slow_to_hear)
+    a.always["generate"] = b.always["generate"] = stream(TOKEN, heard, TOKEN)
+    router = await start_router(a, b)
+    async with router.open(chat(stream=True)) as reply:
+        assert await reply.content.readexactly(len(TOKEN)) == TOKEN
+        for rank in router.inside.proxy.fleet.ranks if is_called_back else ():
+            for waiter in rank.health._waiting:
+                waiter.call_back()
+        heard.set()
+        assert (await reply.read()).startswith(b'data: {"error"' if is_called_back else TOKEN)
+    assert a.count() + b.count() == 1
+    await router.drained()
 
 
 async def test_a_stored_response_is_known_to_every_worker(start_backend, start_router):

@@ -35,7 +35,7 @@ from router.settings import Settings
 
 # What it may take: of the router's CPU time, and of the time that this leaves of BUSY of a core.
 CPU_SHARE, IDLE_SHARE, BUSY = 0.015, 1 / 2, 0.5
-BURST_S, MAX_LATE_S = 0.25, 0.002
+BURST_S, MAX_LATE_S = 0.1, 0.002
 TICK_S, SLICE_S, TIDY_S = 0.05, 0.001, 1.0
 MAX_WAITING, MAX_WAITING_BYTES = 1024, 32 << 20
 READER_BYTE_S = 4e-9  # what a body costs in another process, with its way there

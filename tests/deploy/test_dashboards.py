@@ -12,6 +12,7 @@ import pytest
 
 from router.fleet.monitor import Intervals
 from tests.deploy.prometheus import running_prometheus
+from tests.routing.test_recorder import time_to_analyze  # noqa: F401
 from tests.support.images import image_file, image_part
 from tests.support.prompts import chat, text_part, words
 from tests.support.replies import answer

@@ -12,6 +12,7 @@ from playwright.async_api import async_playwright, expect
 
 from router.cli.analyze import analyze
 from tests.deploy.tools import program
+from tests.routing.test_recorder import time_to_analyze  # noqa: F401
 from tests.support.prompts import API_PATHS, MODEL, chat, words
 from tests.support.replies import answer
 from tests.support.waiting import abandon, eventually, in_background

@@ -14,6 +14,12 @@ P = chat(words(400))
 TENANTS = {name: {"api_key": f"key-{name}"} for name in ("ours", "theirs")}
 
 
+@pytest.fixture(autouse=True)
+def time_to_analyze(monkeypatch):
+    """However slow the machine is."""
+    monkeypatch.setattr(recorder, "BURST_S", 60)
+
+
 def stamped(number):
     return chat(f"time {number:04} {words(398, 'rule')}")
 

@@ -29,13 +29,16 @@ from router.protocol.replies import Usage
 from router.protocol.request import Request
 from router.routing.job import Job
 from router.routing.plan import Plan
-from router.routing.reader import Readers, is_quick_to_read
+from router.routing.reader import WHOLE_BODY_BYTES, Readers, is_quick_to_read
 from router.routing.stats import Decision
 from router.settings import Settings
 
 # What it may take: of the router's CPU time, and of the time that this leaves of BUSY of a core.
-CPU_SHARE, IDLE_SHARE, BUSY = 0.015, 1 / 2, 0.5
-BURST_S, MAX_LATE_S = 0.1, 0.002
+CPU_SHARE, IDLE_SHARE, BUSY = 0.01, 1 / 2, 0.5
+BURST_S, MAX_LATE_S = 0.25, 0.002
+SATURATED = 0.85  # of a core, at which what was saved for a burst is forfeit
+# Bounds what is taken on in one tick, before saturation can show; by a rough cost of each request.
+MAX_BACKLOG_S, REQUEST_S, BYTE_S = 0.0125, 150e-6, 6e-9
 TICK_S, SLICE_S, TIDY_S = 0.05, 0.001, 1.0
 MAX_WAITING, MAX_WAITING_BYTES = 1024, 32 << 20
 READER_BYTE_S = 4e-9  # what a body costs in another process, with its way there
@@ -87,7 +90,7 @@ class Recorder:
         self._models: set[str] = set()
         self._bodies: dict[Request, Fields] = {}  # that are yet to be sketched
         self._unread: dict[Request, list[bytes]] = {}  # the same, which another process has read
-        self._body_bytes = 0
+        self._body_bytes, self._backlog_s = 0, 0.0
         self._readers = Readers()  # its own, so that no request waits for one
         self._ended: deque[tuple[Served, _RankCache, Request, Scope, Decision]] = deque()
         self._credit_s = BURST_S
@@ -99,17 +102,17 @@ class Recorder:
 
     def keep_body(self, job: Job) -> None:
         """For a moment, since the request itself lets go of it at its first token."""
-        if self._credit_s <= 0:
+        if self._backlog_s >= self._credit_s or self._backlog_s >= MAX_BACKLOG_S:
             return
         request, size = job.request, job.body.size
         if (
             size
             and request.has_one_prompt
             and self._body_bytes + size <= MAX_WAITING_BYTES
-            and len(self._bodies) + len(self._unread) < MAX_WAITING
             and not self._is_kept(request)
         ):
             self._body_bytes += size
+            self._backlog_s += REQUEST_S + BYTE_S * min(size, WHOLE_BODY_BYTES)
             if request.fields:
                 self._bodies[request] = request.fields
             else:
@@ -174,6 +177,8 @@ class Recorder:
             due_at, before_s = time.monotonic() + pause_s, cpu_s
             await asyncio.sleep(pause_s)
             now, cpu_s = time.monotonic(), time.process_time()
+            if pause_s and cpu_s - before_s >= SATURATED * (now - due_at + pause_s):
+                self._credit_s = min(0.0, self._credit_s)
             earned_s = CPU_SHARE * (cpu_s - before_s)
             # A router that waits for a core uses little CPU too, but its timers are late.
             if now - due_at < MAX_LATE_S:
@@ -208,7 +213,7 @@ class Recorder:
             else:
                 self._explain(*self._ended.popleft())
         if not (self._bodies or self._unread):
-            self._body_bytes = 0
+            self._body_bytes, self._backlog_s = 0, 0.0
         self._credit_s -= time.thread_time() - began_s
 
     def _explain(

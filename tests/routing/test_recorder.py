@@ -16,8 +16,9 @@ TENANTS = {name: {"api_key": f"key-{name}"} for name in ("ours", "theirs")}
 
 @pytest.fixture(autouse=True)
 def time_to_analyze(monkeypatch):
-    """However slow the machine is."""
-    monkeypatch.setattr(recorder, "BURST_S", 60)
+    """However slow the machine is, and though clients and engines share the router's process."""
+    for name in ("BURST_S", "MAX_BACKLOG_S", "SATURATED"):
+        monkeypatch.setattr(recorder, name, 60)
 
 
 def stamped(number):
@@ -195,6 +196,18 @@ async def test_with_no_time_left_requests_are_only_counted(
     await eventually(is_analyzed)
     # Any prompt may be one of those that were skipped.
     assert await router.metric("recomputed_tokens_total", cause="new") == 0
+
+
+async def test_a_saturated_router_forfeits_its_burst(start_backend, start_router, monkeypatch):
+    router = await start_router(await start_backend())
+    for name in ("SATURATED", "CPU_SHARE", "IDLE_SHARE"):
+        monkeypatch.setattr(recorder, name, 0)
+
+    async def skipped():
+        await router.post(P)
+        return await router.metric("unanalyzed_prompt_tokens_total")
+
+    await eventually(skipped)
 
 
 async def test_the_report_forgets_and_the_metrics_do_not(start_backend, start_router, monkeypatch):

@@ -50,7 +50,7 @@ class Longest(defaultdict[str, float]):
 
 def measure(backends: int, gpu_blocks: int, tier_blocks: int) -> dict[str, str]:
     traffic, longest, index = Traffic(gpu_blocks, tier_blocks), Longest(float), CacheIndex()
-    frames = traffic.frames(int(max(gpu_blocks, tier_blocks) * (1.1 if backends > 1 else 1.5)))
+    frames = traffic.frames(int(max(gpu_blocks, tier_blocks) * (1.2 if backends > 1 else 1.5)))
     replayed = _long_history()
     gc.collect()
     gc.freeze()

@@ -23,8 +23,8 @@ HASH_BYTES = 8
 UNKNOWN = 0  # in place of the hash of a block that no event has named
 pack_hash = struct.Struct("Q").pack
 
-# A dict grows by being built anew, and that holds up the event loop for 30 ms a million entries.
-SHARD_ENTRIES = 80_000
+# A dict grows by being built anew, and that holds up the event loop for up to 12 ms at 80,000.
+SHARD_ENTRIES = 40_000
 # Under churn a dict grows to as much as 120 bytes an entry, and a copy of it takes half.
 _MAX_ENTRY_BYTES = 80
 # A busy engine changes its blocks about a thousand times a second.

@@ -15,6 +15,7 @@ from tests.deploy.tools import program
 from tests.routing.test_recorder import time_to_analyze  # noqa: F401
 from tests.support.prompts import API_PATHS, MODEL, chat, words
 from tests.support.replies import answer
+from tests.support.tiers import TieredBackend, drain, proven
 from tests.support.waiting import abandon, eventually, in_background
 
 P = chat(words(400), max_tokens=1)
@@ -169,6 +170,24 @@ async def test_load_and_trouble_show(start_backend, start_router, open_page):
     await expect(row(page, "#backends", down[0].url)).to_contain_text("down")
     await expect(row(page, "#renderers", renderer.url)).to_contain_text("up")
     await abandon(requests)
+
+
+async def test_a_drain_and_the_sources_of_pulls_show(stack, start_router, open_page):
+    network = {}
+    leaving, staying = backends = [TieredBackend(network) for _ in range(2)]
+    for backend in backends:
+        await backend.start()
+        stack.push_async_callback(backend.stop)
+    router = await start_router(*backends)
+    await proven(router, staying)
+    await drain(router, leaving)
+
+    page = await open_page(router.admin_url)
+
+    await expect(page.locator("#health")).to_have_text("1 of 2 backends up, 1 draining")
+    await expect(cells(page, "#backends", leaving.url).nth(1)).to_have_text("draining")
+    await expect(page.locator("#backends th").nth(2)).to_have_text("Sources")
+    await expect(cells(page, "#backends", staying.url).nth(2)).to_have_text("1")
 
 
 async def test_an_unknown_figure_is_not_shown_as_zero(start_backend, start_router, open_page):

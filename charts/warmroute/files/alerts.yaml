@@ -58,7 +58,8 @@ groups:
           summary: Backend {{ $labels.backend }} gets no traffic.
           runbook: >-
             The status page says why, unless the engine is asleep. Read the engine's log, or take
-            it off the list if it is gone for good.
+            it off the list if it is gone for good. If it still drains, restart it or send
+            DELETE /drain.
 
       - alert: WarmrouteEngineDown
         # A pod that is not ready leaves discovery, and so has no backend_up series.

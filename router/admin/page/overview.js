@@ -10,8 +10,10 @@ function showHealth(text, tone) {
 
 function drawHealth({ backends }) {
   const up = backends.filter((row) => row.healthy).length;
+  const draining = backends.filter((row) => row.draining).length;
   const tone = !up ? "bad" : up < backends.length ? "warn" : "good";
-  showHealth(backends.length ? `${up} of ${backends.length} backends up` : "No backends", tone);
+  const text = `${up} of ${backends.length} backends up${draining ? `, ${draining} draining` : ""}`;
+  showHealth(backends.length ? text : "No backends", tone);
 }
 
 function drawWarnings(state) {

@@ -1,6 +1,9 @@
 // Backends, render servers and recent decisions.
 
-const upOrDown = (row) => (row.healthy ? span("state good", "up") : span("state bad", "down"));
+function serverState({ healthy, draining }) {
+  if (draining) return span("state warn", "draining");
+  return healthy ? span("state good", "up") : span("state bad", "down");
+}
 
 function cachedTokens({ events, blocks, block_size, capacity_blocks }) {
   const hasEvents = events === "live" || events === "replaying";
@@ -8,6 +11,13 @@ function cachedTokens({ events, blocks, block_size, capacity_blocks }) {
   const tokens = (hasEvents ? "" : "~") + count(blocks * block_size);
   return capacity_blocks ? meter(blocks / capacity_blocks, "actual", tokens) : tokens;
 }
+
+const SOURCES_COLUMN = {
+  title: "Sources",
+  help: "The ranks that it is proven to pull KV from.",
+  classes: "number",
+  cell: (row) => count(row.pull_sources),
+};
 
 function drawBackends({ backends }, period) {
   const busiest = Math.max(8, ...backends.map((row) => row.in_flight));
@@ -17,7 +27,8 @@ function drawBackends({ backends }, period) {
   const columns = [
     { title: "Backend", cell: (row) => name(placeName(row, backends)) },
     ...(hasRoles ? [{ title: "Role", cell: (row) => row.role }] : []),
-    { title: "State", cell: upOrDown },
+    { title: "State", cell: serverState },
+    ...(backends.some((row) => row.pull_sources) ? [SOURCES_COLUMN] : []),
     {
       title: "Level",
       help: "Where its layouts come from, how its cache is known, and what checks the predictions. A note above names the flag that lifts each.",
@@ -84,7 +95,7 @@ function drawBackends({ backends }, period) {
 
 const RENDERER_COLUMNS = [
   { title: "Render server", cell: (row) => name(row.url) },
-  { title: "State", cell: upOrDown },
+  { title: "State", cell: serverState },
   { title: "In flight", classes: "number", cell: (row) => count(row.in_flight) },
 ];
 

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import functools
+import math
 import secrets
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,7 @@ from router.routing.stored import StoredResponses
 from router.routing.tenants import Tenants
 from router.routing.warming import Warmer
 from router.settings import Settings, TlsSettings
+from router.tasks import every
 from router.upstream import Upstream
 from router.workers.pool import Pool
 from router.workers.remote import RemoteRelay
@@ -108,7 +110,8 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     limits, silence_s = settings.limits, settings.limits.backend_silence_s
     index, stats, upstream = CacheIndex(limits.tier_blocks), Stats(), open_upstream(settings.tls)
     stack.callback(upstream.keep)
-    fleet, dispatcher = Fleet(settings, index), Dispatcher(index, settings.policy)
+    # `Drains` keeps the deadline, and reports what has not moved by then.
+    fleet, dispatcher = Fleet(settings, index), Dispatcher(index, settings.policy, drain_s=math.inf)
     core = Core(fleet, index, dispatcher, stats, time.monotonic)
     recorder = Recorder(settings, fleet, dispatcher.prefill_seconds)
     stack.push_async_callback(recorder.close)
@@ -160,7 +163,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     for busy in (pairs, warmer):
         stack.push_async_callback(busy.close)
     steps = pulls.advance, pairs.advance, warmer.advance
-    stack.callback(asyncio.create_task(_every(intervals.warm_s, *steps)).cancel)
+    stack.callback(asyncio.create_task(every(intervals.warm_s, *steps)).cancel)
     proxy = Proxy(
         tenants=tenants,
         intake=intake,
@@ -198,7 +201,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
 
 def _is_ready(settings: Settings, fleet: Fleet, discovery: Discovery) -> bool:
     """A picker answers for an empty pool with 503. Without one, the gateway would answer 500."""
-    is_empty = not fleet.backends and discovery.is_current
+    is_empty = discovery.is_current and all("removed" in x.drains for x in fleet.backends.values())
     return bool(fleet.routes[None].ranks) or (is_empty and settings.picker_port is not None)
 
 
@@ -230,13 +233,6 @@ def _main_port(
 
 def _server_urls(fleet: Fleet) -> set[str]:
     return fleet.backends.keys() | fleet.render_servers.keys()
-
-
-async def _every(seconds: float, *steps: Callable[[], None]) -> None:
-    while True:
-        await asyncio.sleep(seconds)
-        for step in steps:
-            step()
 
 
 async def _tidy(fleet: Fleet, index: CacheIndex, upstream: Upstream, stats: Stats) -> None:

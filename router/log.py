@@ -8,10 +8,10 @@ log = logging.getLogger("warmroute")
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
 
 
-def log_bug(error: BaseException) -> None:
+def log_bug(error: BaseException, subject: str = "A request") -> None:
     """Without its message, which may quote a prompt."""
     where = "".join(traceback.format_tb(error.__traceback__))
-    log.error("A request failed with %s, which is a bug:\n%s", type(error).__name__, where)
+    log.error("%s failed with %s, which is a bug:\n%s", subject, type(error).__name__, where)
 
 
 class Warnings(dict[str, str]):

@@ -32,18 +32,16 @@ class Drains:
             sum(self._dispatcher.unmoved_tokens(rank, now) for rank in sources),
         )
 
-    def has_handed_over(self, backend: Backend) -> bool:
-        if time.monotonic() >= backend.draining_since + self._limits.handover_s:
-            return True
-        left = self.remainder(backend)
-        return not (left.open_pulls or left.unmoved_tokens)
+    def may_stop(self, backend: Backend) -> bool:
+        left, waited_s = self.remainder(backend), time.monotonic() - backend.draining_since
+        if left.open_requests and waited_s < self._limits.drain_s:
+            return False
+        return waited_s >= self._limits.handover_s or not (left.open_pulls or left.unmoved_tokens)
 
     async def wait(self, backend: Backend) -> Remainder | None:
         """Returns when it may be stopped, or with None when it is back in service."""
         while backend.drains:
-            left = self.remainder(backend)
-            is_overdue = time.monotonic() >= backend.draining_since + self._limits.drain_s
-            if (is_overdue or not left.open_requests) and self.has_handed_over(backend):
-                return left
+            if self.may_stop(backend):
+                return self.remainder(backend)
             await asyncio.sleep(self.poll_s)
         return None

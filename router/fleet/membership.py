@@ -74,14 +74,14 @@ class Membership:
         await self._let_go()
 
     async def _let_go(self) -> None:
-        """A backend that is no longer listed stays until its conversations have moved."""
+        """A backend that is no longer listed stays until it may stop, which its hook waits for."""
         removed = [one for one in self._fleet.backends.values() if "removed" in one.drains]
-        staying = [one.settings for one in removed if not self._drains.has_handed_over(one)]
+        staying = [one.settings for one in removed if not self._drains.may_stop(one)]
         before, after = {one.url for one in self._monitors}, [*staying, *self._listed]
         if {one.settings for one in self._monitors} != set(after):
             await self.keep(after)
         for url in sorted(before - {one.url for one in after}):
-            log.info("%s has left; its open requests run to their end", url)
+            log.info("%s has left", url)
 
     async def keep(self, members: Sequence[BackendSettings]) -> None:
         fleet, before = self._fleet, self._monitors

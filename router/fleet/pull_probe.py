@@ -86,7 +86,7 @@ async def _ask(
     if status != 200:
         raise ProbeError(f"{who} answers a probe with {status}.")
     reply = decode_page(page, _Reply)
-    if not (reply and reply.choices and any(tops := reply.choices[0].logprobs.top_logprobs)):
+    if not (reply and reply.choices and any(tops := reply.choices[0].logprobs.top_logprobs[:1])):
         raise ProbeError(f"{who} answers a probe without log-probabilities.")
     details = reply.usage.prompt_tokens_details
     return tops[0], details.cached_tokens if details else None

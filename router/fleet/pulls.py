@@ -8,7 +8,8 @@ import asyncio
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 from router.cache.index import MISS, CacheIndex
 from router.fleet.backend import Rank
@@ -16,6 +17,7 @@ from router.fleet.completions import Completions
 from router.fleet.fleet import Fleet
 from router.fleet.health import STRIKES, Breaker
 from router.fleet.pull_probe import MIN_TOKENS, ProbeError, probe_pull
+from router.log import log_bug
 from router.protocol.prompt import Layout, Prompt
 from router.tasks import cancel_all
 
@@ -106,6 +108,9 @@ class Pairs:
         except ProbeError as error:
             self._note_problem(puller, source, f"cannot pull from {source.backend.url}: {error}")
             self.distrust(puller, source)
+        except Exception as bug:  # else the pair would keep its turn for good
+            log_bug(bug, "A probe")
+            self.distrust(puller, source)
         else:
             self._note_problem(puller, source, None)
             puller.sources.add(source)
@@ -116,16 +121,23 @@ class Pairs:
         if source.kv_source == puller.kv_source:
             raise ProbeError("both have one kv_source. Give each engine its own.")
         engine, cache = puller.backend.engine, source.cache
-        send = functools.partial(self._completions.send, timeout_s=self._patience_s)
         chunk_tokens = cache.geometry.block_tokens * max(1, cache.cpu.chunk_blocks)
         await probe_pull(
-            functools.partial(send, source),
-            functools.partial(send, puller),
+            functools.partial(self._completions.send, source, timeout_s=self._patience_s),
+            functools.partial(self._ask_puller, puller),
             engine.pull_fields(*source.kv_source),
             functools.partial(self._is_stored, source),
             engine.ADVICE,
             max(MIN_TOKENS, 2 * chunk_tokens),
         )
+
+    async def _ask_puller(self, puller: Rank, request: Mapping[str, Any]) -> tuple[int, bytes]:
+        try:
+            return await self._completions.send(puller, request, self._patience_s)
+        except TimeoutError:
+            if puller.figures.waiting and puller.figures.deferred == 0:  # so no pull has begun
+                raise ProbeError("it is too busy to answer a probe in time.") from None
+            raise
 
     async def _is_stored(self, source: Rank, layout: Layout) -> bool:
         prompt, give_up_at = Prompt.whole(layout), time.monotonic() + self._patience_s / 4

@@ -19,7 +19,7 @@ from router.policy.prefixes import MIN_TOKENS, Prefix, Prefixes
 from router.policy.target import Target
 
 WARM_S = 20.0  # the longest that a new target is spared
-DRAIN_S = 120.0  # after which a draining target's conversations are given up
+DRAIN_S = 120.0  # after which a draining target's conversations are given up, by default
 SOURCE_WAIT_S = 8.0  # for probes, since the first pull of a pair can take 5 s
 WARM_SHARE = 0.25  # of a new target's GPU cache, so that the rest is free for what it is sent
 # Of prefill, and of a pull: about 0.1 s of an H100 or its link, for which a user may have to wait.
@@ -47,8 +47,10 @@ class Warmer:
         index: CacheIndex,
         price: Callable[[Demand, Sequence[Target], float], list[Cost]],
         book: Callable[[Demand, Cost, int, float], Booking],
+        drain_s: float,
     ) -> None:
         self.prefixes = Prefixes()
+        self._drain_s = drain_s
         self._index, self._price, self._book = index, price, book
         self._targets: Sequence[Target] | None = None  # of the last step
         self._tasks: dict[Target, _Task] = {}
@@ -114,7 +116,7 @@ class Warmer:
         task = self._tasks.get(target)
         if target.is_draining:
             if not task or task.hot is not None:
-                self._tasks[target] = _Task(now, now + DRAIN_S, target.cache_tokens)
+                self._tasks[target] = _Task(now, now + self._drain_s, target.cache_tokens)
                 target.warming_until = -math.inf
         elif hot := [x for x in self.prefixes.hottest(target.group, now) if _can_take(target, x)]:
             self._tasks[target] = _Task(now, now + WARM_S, WARM_SHARE * gpu_tokens, hot)

@@ -245,7 +245,7 @@ def _read_options(request: Request, fields: Fields) -> None:
         if name == "stream":
             request.streamed = value is True
         elif name == "n":
-            request.parallel |= value not in (None, 1)
+            request.parallel |= value != 1 and is_set(fields, name)  # or too long to read
         elif name == "use_beam_search":
             request.parallel |= bool(value)
         elif type(value) is not int or abs(value) >= 2**31:

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import cast
+
+from cachetools import TTLCache
 
 from router.fleet.backend import Rank
 from router.fleet.completions import Completions, prefill_request
@@ -13,6 +16,7 @@ from router.fleet.fleet import Fleet
 from router.fleet.pulls import Pairs
 from router.policy.booking import Booking
 from router.policy.dispatcher import Dispatcher
+from router.policy.prefixes import MAX_AGE_S
 from router.protocol.replies import Usage, UsageScanner
 from router.routing.pulls import STALL_FACTOR
 from router.tasks import cancel_all
@@ -39,11 +43,16 @@ class Warmer:
         self._tokens = tokens
         self._patience_s = patience_s
         self._tasks: set[asyncio.Task[None]] = set()
+        # The group and key of each engine that checks keys, for as long as its prompts are kept.
+        self._keys: TTLCache[Hashable, tuple[Hashable, str]] = TTLCache(math.inf, MAX_AGE_S)
 
     async def close(self) -> None:
         await cancel_all(self._tasks)
 
     def advance(self) -> None:
+        for one in self._fleet.keyed:
+            if one.authorization:
+                self._keys[one.url, one.restarts] = one.group, one.authorization
         ranks = [
             rank
             for rank in self._fleet.ranks
@@ -65,9 +74,9 @@ class Warmer:
 
     def _is_allowed(self, booking: Booking) -> bool:
         rank, adapter = cast(Rank, booking.target), booking.forecast.prompt.layout.adapter
-        alike = (one for one in self._fleet.backends.values() if one.group == rank.group)
+        keys = {key for group, key in self._keys.values() if group == rank.group}
         # Engines with other keys have other callers, who could tell a prompt by its hit.
-        if any(one.authorization not in (None, rank.backend.authorization) for one in alike):
+        if keys - {rank.backend.authorization}:
             return False
         if not adapter:
             return True

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 
 from router.admin.drain import DrainRoute
+from router.policy.warming import DRAIN_S
 from router.protocol.errors import ApiError
 from router.settings import BackendSettings, Settings
 from tests.support.backend import MockBackend
@@ -94,6 +96,45 @@ async def test_the_reply_waits_for_open_requests(start_backend, start_router, en
     assert (await draining)[0] == (409 if ending == "it is put back" else 200)
 
 
+@pytest.mark.parametrize("first", ["the hook", "discovery"])
+async def test_a_terminating_pod_waits_for_its_open_requests(
+    start_backend, start_router, tmp_path, first
+):
+    leaving, staying, members = await start_backend(), await start_backend(), tmp_path / "members"
+    write_members(members, leaving)
+    router, gate = await start_router(discovery={"file": members}), leaving.hold("generate")
+    (client,) = in_background([router.post(chat("hi"))])
+    await eventually(leaving.open)
+    backend = router.inside.proxy.fleet.backends[leaving.url]
+    if first == "the hook":
+        draining = asyncio.create_task(drain(router, leaving))
+        await eventually(lambda: backend.drains)
+    write_members(members, staying)
+    await eventually(lambda: "removed" in backend.drains)
+    if first == "discovery":
+        draining = asyncio.create_task(drain(router, leaving))
+    await eventually(lambda: "asked" in backend.drains)
+    await more_probes(staying, 5)
+    assert not draining.done()
+    gate.set()
+    assert ((await client).status, (await draining)[0]) == (200, 200)
+    await eventually(lambda: list(router.inside.proxy.fleet.backends), [staying.url])
+
+
+async def test_only_the_setting_limits_a_handover(start_backend, start_router):
+    backends = [await start_backend() for _ in range(2)]
+    router = await start_router(*backends, mode="always", limits={"handover_s": 10 * DRAIN_S})
+    holder, other, _ = await converse(router, backends)
+    other.hold("generate")
+    draining = in_background([drain(router, holder)])
+    await eventually(lambda: other.open("canary"))
+    (rank,) = router.inside.proxy.fleet.backends[holder.url].ranks.values()
+    for conversation in rank.conversations.values():
+        conversation.used_at += 2 * DRAIN_S
+    assert router.inside.metrics.dispatcher.unmoved_tokens(rank, time.monotonic() + 2 * DRAIN_S)
+    await abandon(draining)
+
+
 async def test_it_is_not_waited_for_beyond_its_time(start_backend, start_router):
     backend = await start_backend()
     router, backend.always["generate"] = await start_router(backend, limits={"drain_s": 0.1}), hang
@@ -162,6 +203,25 @@ async def test_prompts_do_not_move_to_an_engine_with_other_keys(start_backend, s
     holder, other, _ = await converse(router, backends, {"Authorization": "Bearer ours"})
     assert (await drain(router, holder))[0] == 200
     assert not other.count("canary")
+
+
+async def test_prompts_do_not_move_from_an_engine_with_a_key_that_has_left(
+    start_backend, start_router, tmp_path
+):
+    old, new = [await start_backend(api_key=key) for key in ("ours", "theirs")]
+    write_members(members := tmp_path / "members.json", old)
+    router = await start_router(mode="always", discovery={"file": members})
+    for number in range(12):
+        body = chat(f"{OPENING} {words(40, f'q{number}-')}")
+        assert (await router.post(body, headers={"Authorization": "Bearer ours"})).status == 200
+    await more_probes(old, 5)
+    fleet = router.inside.proxy.fleet
+    write_members(members)
+    await eventually(lambda: not fleet.backends)
+    write_members(members, new)
+    await eventually(lambda: any(rank.available and not rank.is_new for rank in fleet.ranks))
+    await eventually(lambda: fleet.ranks[0].warming_until < time.monotonic())
+    assert not new.count("canary")
 
 
 async def test_an_autoscaler_is_told_what_is_needed_and_cheapest(start_backend, start_router):

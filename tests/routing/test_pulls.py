@@ -2,17 +2,20 @@
 
 import dataclasses
 import json
+import logging
 
 import pytest
 
+from router.protocol.jsontext import MAX_SETTING_BYTES
+from router.tasks import every
 from tests.conftest import QUICK
 from tests.support.prompts import API_PATHS, CHAT, COMPLETIONS, RESPONSES, body_for, chat, words
-from tests.support.replies import answer, reset
+from tests.support.replies import answer, hang, reset
 from tests.support.tiers import TieredBackend, drain, proven, source_of
-from tests.support.waiting import eventually, in_background, more_probes
+from tests.support.waiting import abandon, eventually, in_background, more_probes
 
-LONG = words(2000)
-HELD_TOKENS = 1984  # of those, in whole blocks before the last token's
+LONG = words(2001)  # the mock never takes a prompt's last block from a tier, as vLLM may
+HELD_TOKENS = 2000
 IMPATIENT = dataclasses.replace(QUICK, pull_s=0.05)
 TENANTS = {"one": {"api_key": "key-1"}, "two": {"api_key": "key-2"}}
 
@@ -37,7 +40,8 @@ def start_pair(start_tiered, start_router):
     async def start(*bodies, **settings):
         source, puller = await start_tiered(), await start_tiered()
         router = await start_router(source, puller, mode="always", **settings)
-        await proven(router, puller)
+        for backend in (source, puller):
+            await proven(router, backend)
         assert (await drain(router, source))[0] == 200
         for body in bodies:
             source.store(body)
@@ -65,7 +69,7 @@ async def test_a_request_pulls_what_only_another_engine_holds(start_pair, path):
 
 
 async def test_each_pull_has_an_id_of_its_own(start_pair):
-    bodies = [chat(words(2000, seed)) for seed in "ab"]
+    bodies = [chat(words(2001, seed)) for seed in "ab"]
     router, _, puller = await start_pair(*bodies)
     for body in bodies:
         await router.post(body)
@@ -79,6 +83,7 @@ SPLIT = {
     "embeddings beside": (COMPLETIONS, body_for(COMPLETIONS, LONG, prompt_embeds=["AA=="])),
     "samples": (CHAT, chat(LONG, n=2)),
     "samples as text": (CHAT, chat(LONG, n="2")),
+    "samples as a long text": (CHAT, chat(LONG, n=" " * MAX_SETTING_BYTES + "2")),
     "beams": (CHAT, chat(LONG, use_beam_search=True)),
     "a tool loop": (RESPONSES, body_for(RESPONSES, LONG, tools=[{"type": "code_interpreter"}])),
     "in the background": (RESPONSES, body_for(RESPONSES, LONG, background=True)),
@@ -99,15 +104,16 @@ async def test_a_tenant_pulls_only_its_own_groups_prompts(start_pair):
     await router.post(chat("hi"), headers=one)
     source.store(chat(LONG, cache_salt=puller.seen()[0].json["cache_salt"]))
     await router.applied(source)
-    assert (await router.post(chat(LONG), headers=two)).predicted == 0
-    assert not puller.pulls()
+    # Only explained, since the time of another reply could make the pull look not worth it.
+    (offer,) = (await router.explain(chat(LONG), headers=two))["backends"]
+    assert (offer["source"], offer["pulled_tokens"]) == (None, 0)
     assert (await router.post(chat(LONG), headers=one)).predicted >= HELD_TOKENS
     assert puller.pulls() == [source.kv_source]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-async def test_a_request_whose_pull_stalls_is_sent_again_without_it(start_pair, stream):
-    router, source, puller = await start_pair(chat(LONG), intervals=IMPATIENT)
+@pytest.mark.parametrize(("stream", "workers"), [(False, 1), (True, 1), (True, 2)])
+async def test_a_request_whose_pull_stalls_is_sent_again_without_it(start_pair, stream, workers):
+    router, source, puller = await start_pair(chat(LONG), intervals=IMPATIENT, workers=workers)
     source.serves_pulls.clear()
     reply = await router.post(chat(LONG, stream=stream))
     assert (reply.status, reply.predicted) == (200, 0)
@@ -171,6 +177,18 @@ def frozen(source, puller):
     source.serves_pulls.clear()
 
 
+def busy(source, puller):
+    puller.waiting = 5
+    puller.always["generate"] = lambda seen: (hang if source_of(seen.json) else puller.as_usual)(
+        seen
+    )
+
+
+def no_probabilities(source, puller):
+    reply = {"choices": [{"logprobs": {"top_logprobs": [{}, {"a": 0}]}}], "usage": {}}
+    source.always["generate"] = answer(200, json.dumps(reply).encode())
+
+
 @pytest.mark.parametrize(
     ("spoil", "cure"),
     [
@@ -179,13 +197,17 @@ def frozen(source, puller):
         (one_address, "its own"),
         (no_tier, "no CPU tier"),
         (frozen, "Spell kv_source exactly"),
+        (busy, "too busy"),
+        (no_probabilities, "without log-probabilities"),
     ],
 )
 async def test_a_pair_that_fails_its_probe_is_not_used(start_tiered, start_router, spoil, cure):
     source, puller = await start_tiered(), await start_tiered()
     spoil(source, puller)
-    hasty = dataclasses.replace(QUICK, probe_pull_s=0.1)
-    router = await start_router(source, puller, mode="always", intervals=hasty)
+    # A probe that times out before the step in question is repeated.
+    patience_s = 1.0 if spoil in (no_tier, frozen, busy) else QUICK.probe_pull_s
+    intervals = dataclasses.replace(QUICK, probe_pull_s=patience_s)
+    router = await start_router(source, puller, mode="always", intervals=intervals)
 
     async def warns():
         return any(cure in warning for warning in await router.state(puller, "warnings"))
@@ -196,6 +218,45 @@ async def test_a_pair_that_fails_its_probe_is_not_used(start_tiered, start_route
     await router.applied(source)
     assert (await router.post(chat(LONG))).predicted == 0
     assert not puller.pulls()
+
+
+def take_errors(caplog):
+    """So that they do not fail the test."""
+    errors = [one.getMessage() for one in caplog.records if one.levelno >= logging.ERROR]
+    caplog.clear()
+    return errors
+
+
+async def test_a_probe_that_meets_a_bug_is_repeated(
+    start_tiered, start_router, monkeypatch, caplog
+):
+    bugs = [KeyError(), KeyError()]
+
+    async def probe(*arguments):
+        if bugs:
+            raise bugs.pop()
+
+    monkeypatch.setattr("router.fleet.pulls.probe_pull", probe)
+    backends = [await start_tiered() for _ in range(2)]
+    router = await start_router(*backends)
+    for backend in backends:
+        await proven(router, backend)
+    assert len(take_errors(caplog)) == 2
+
+
+async def test_a_bug_in_one_step_stops_no_step_and_is_logged_once(caplog):
+    turns = []
+
+    def broken():
+        turns.append("broken")
+        raise KeyError("a prompt")
+
+    (task,) = in_background([every(0, broken, lambda: turns.append("sound"))])
+    await eventually(lambda: len(turns) >= 4)
+    await abandon([task])
+    assert turns[:4] == ["broken", "sound"] * 2
+    (error,) = take_errors(caplog)
+    assert error.startswith("A background task failed with KeyError")
 
 
 @pytest.mark.parametrize("other", [{"root": "another/model"}, {"version": "0.36.0"}])

@@ -106,7 +106,11 @@ class RouterClient:
     async def applied(self, backend):
         """Returns once it has applied all that the backend has published, if none was lost."""
         published = sum(publisher.sequence for publisher in backend.publishers)
-        await eventually(lambda: self.metric("event_batches_total", backend=backend.url), published)
+
+        async def has_caught_up():  # the router's own probes may have made it publish more
+            return await self.metric("event_batches_total", backend=backend.url) >= published
+
+        await eventually(has_caught_up)
 
     async def drained(self):
         """Returns once every count of work is back at zero."""

@@ -95,12 +95,13 @@ async def test_a_backend_that_leaves_finishes_its_requests_and_leaves_no_trace(
     await eventually(a.open)
 
     write(b)
-    await serving(router, b)
+    await eventually(lambda: router.state(a, "draining"))
     assert (await router.post(chat(words(40)))).backend == b.url
     gate.set()
     reply = await open_request
     assert (reply.status, reply.backend) == (200, a.url)
 
+    await serving(router, b)
     await router.drained()
     await eventually(lambda: a.url not in router.inside.metrics.stats.backends)
     assert a.url.encode() not in (await router.admin("/metrics")).body

@@ -47,7 +47,14 @@ class Picker(FrontDoor):
             log_bug(bug)
             error = ApiError(500, "internal", "The router failed.")
         self.refusals[error.reason] += 1
-        return await stream.answer(error.status, _JSON | error.headers, error.body(stream.path))
+        return await self._answer(stream, error.status, error.headers, error.body(stream.path))
+
+    async def _answer(
+        self, stream: Stream, status: int, headers: dict[str, str], body: bytes
+    ) -> None:
+        if (origin := stream.headers.get("Origin")) is not None:
+            headers = headers | await self.cors.reply_headers(origin)
+        await stream.answer(status, _JSON | headers, body)
 
     async def _dispatch(self, stream: Stream) -> None:
         await self._read_head(stream)
@@ -60,7 +67,7 @@ class Picker(FrontDoor):
         if route in FORWARDED:
             return await self._forward(stream, route)
         body = await self.list_models(stream.headers) if route == MODELS else b""
-        return await stream.answer(200, _JSON, body)
+        return await self._answer(stream, 200, {}, body)
 
     async def _read_head(self, stream: Stream) -> None:
         try:
@@ -134,10 +141,8 @@ class Picker(FrontDoor):
 
     async def _send(self, stream: Stream, plan: Plan, fallbacks: dict[Rank, int]) -> None:
         """Fills `fallbacks`, and returns with the reply's head."""
-        # The protocol allows a list, but Envoy fails it unless its load balancer is the one that
-        # also names the endpoint that served. Envoy Gateway uses another.
         peer = stream.peer
-        if self._tells_served.get(peer) or not stream.is_envoy:
+        if stream.takes_lists(self._tells_served.get(peer, False)):
             fallbacks |= self.router.fallbacks(plan, FALLBACKS)
         endpoints = [endpoint_of(rank.backend.url) for rank in (plan.rank, *fallbacks)]
         await stream.forward(endpoints, plan.job.request.path, plan.headers(), await plan.body())

@@ -94,7 +94,8 @@ class PickerServer:
 
     async def drain(self) -> None:
         """Returns when every request has been answered."""
-        self._is_draining, notice_until = True, time.monotonic() + NOTICE_S
+        self._is_draining, self._asked_at = True, time.monotonic()  # a quiet gateway must hear too
+        notice_until = self._asked_at + NOTICE_S
         await self._tell_health()
         while time.monotonic() < min(notice_until, self._asked_at + QUIET_S):
             await asyncio.sleep(0.02)

@@ -60,10 +60,17 @@ class Stream:
         """Names the gateway's connection."""
         return self._context.peer()
 
-    @property
-    def is_envoy(self) -> bool:
-        metadata: Any = self._context.invocation_metadata() or ()
-        return any(name.startswith("x-envoy-") for name, _ in metadata)
+    def takes_lists(self, tells_served: bool) -> bool:
+        """Of endpoints. The protocol allows them, but some gateways fail the request for one.
+
+        Envoy does, unless its load balancer is the one that also names the endpoint that served,
+        and Envoy Gateway uses another. agentgateway does, though it names that endpoint.
+        """
+        pairs: Any = self._context.invocation_metadata() or ()
+        metadata = dict(pairs)
+        if any(name.startswith("x-envoy-") for name in metadata):
+            return tells_served
+        return bool(metadata.get("user-agent", "").startswith("grpc-"))
 
     @property
     def shows_reply(self) -> bool:
@@ -79,14 +86,15 @@ class Stream:
             self._reply_mode = message.protocol_config.response_body_mode
         self._has_body = not message.request_headers.end_of_stream
         self.is_last = not self._has_body
-        pseudo, self.headers = _decode(message.request_headers)
+        pseudo, headers = _decode(message.request_headers)
         self.method = pseudo.get(":method", "POST")
         self.path, mark, query = pseudo.get(":path", "").partition("?")
         self.query = mark + query
         self._note_subset(message)
-        # They go on to render servers, in HTTP/1.1.
-        if _BREAKS_A_LINE("".join([*self.headers.keys(), *self.headers.values()])):
+        # They go on to engines and render servers, in HTTP/1.1.
+        if _BREAKS_A_LINE("".join([*headers.keys(), *headers.values()])):
             raise ApiError(400, "bad_http", "A header holds a line break.")
+        self.headers = headers
 
     async def upload(self, body: Body) -> None:
         """Raises ApiError."""
@@ -136,12 +144,9 @@ class Stream:
         phase.response.header_mutation.remove_headers.extend(removed - changed.keys())
         await self._write(answer)
         if self._has_body and not is_whole:
-            has_trailers, chunks = self._kind == "request_trailers", _chunks(body)
-            chunk = next(chunks, b"")
-            for following in chunks:
-                await self._write(_echo("request_body", chunk, False))
-                chunk = following
-            await self._write(_echo("request_body", chunk, not has_trailers))
+            has_trailers = self._kind == "request_trailers"
+            for echo in _echoes("request_body", body, not has_trailers):
+                await self._write(echo)
             if has_trailers:
                 await self._write(ProcessingResponse(request_trailers={}))
         self.is_answered = True
@@ -191,15 +196,13 @@ class Stream:
     async def pass_on(self) -> None:
         """Lets the reply's last message through."""
         if self._kind == "response_body" and self._reply_mode == _DUPLEX:
-            piece = self.piece
-            while len(piece) > MAX_CHUNK_BYTES:
-                await self._write(_echo(self._kind, piece[:MAX_CHUNK_BYTES], False))
-                piece = piece[MAX_CHUNK_BYTES:]
-            return await self._write(_echo(self._kind, piece, self.is_last))
+            for echo in _echoes(self._kind, (self.piece,), self.is_last):
+                await self._write(echo)
+            return
         answer = ProcessingResponse(**{self._kind: {}})
         if self._kind == "response_headers":
             _set_headers(answer.response_headers.response.header_mutation, self.added_headers)
-        return await self._write(answer)
+        await self._write(answer)
 
     async def pass_reply(self) -> None:
         """From its last message to its end, unread."""
@@ -257,10 +260,18 @@ def _metadata(message: Any, namespace: str, key: str) -> Any:
     return None if values is None else values.fields.get(key)
 
 
-def _chunks(pieces: Sequence[bytes]) -> Iterator[bytes]:
+def _echoes(kind: str, pieces: Iterable[bytes], is_last: bool) -> Iterator[Any]:
+    """As few as will hold the pieces, since a message costs far more than a copy."""
+    parts, room = [], MAX_CHUNK_BYTES
     for piece in pieces:
-        for start in range(0, len(piece), MAX_CHUNK_BYTES):
-            yield piece[start : start + MAX_CHUNK_BYTES]
+        start = 0
+        while len(piece) - start > room:
+            parts.append(piece[start : start + room])
+            yield _echo(kind, b"".join(parts), False)
+            parts, start, room = [], start + room, MAX_CHUNK_BYTES
+        parts.append(piece[start:])
+        room -= len(piece) - start
+    yield _echo(kind, b"".join(parts), is_last)
 
 
 def _echo(kind: str, chunk: bytes, is_last: bool) -> Any:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from typing import Protocol
 
 from multidict import CIMultiDict
 
@@ -29,6 +30,10 @@ FORWARDED = {
 }
 
 
+class CorsPolicy(Protocol):
+    async def reply_headers(self, origin: str) -> dict[str, str]: ...
+
+
 @dataclass(slots=True, kw_only=True)
 class FrontDoor:
     tenants: Tenants
@@ -36,6 +41,7 @@ class FrontDoor:
     router: Router
     retries: Retries
     fleet: Fleet
+    cors: CorsPolicy
     refresh_models: Callable[[], Awaitable[None]]
     is_ready: Callable[[], bool]  # apart from a drain
     silence_s: float | None

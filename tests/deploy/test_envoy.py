@@ -154,9 +154,10 @@ async def test_envoy_ends_a_request_that_the_picker_gives_up(start_backend, star
 def start_processes(stack, start_router, tmp_path):
     """A picker that can be signalled, and a client of the Envoy before it."""
 
-    async def start(*backends, **options):
+    async def start(*backends, workers=1, **options):
         port = free_port()
-        picker = Router(backends, tmp_path / "picker.log", f"--picker-port={port}")
+        flags = f"--picker-port={port}", f"--workers={workers}"
+        picker = Router(backends, tmp_path / "picker.log", *flags)
         await launch(stack, picker)
         envoy = await launch(stack, Envoy(backends, port, tmp_path / "envoy.log", **options))
         await asyncio.to_thread(envoy.wait_for_picker)
@@ -187,8 +188,10 @@ def is_picked(reply):
     return "x-warmroute-backend" in reply.headers
 
 
-async def test_failing_open_a_restart_costs_no_request(start_backend, start_processes):
-    picker, gateway = await start_processes(backend := await start_backend(), fail_open=True)
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_failing_open_a_restart_costs_no_request(start_backend, start_processes, workers):
+    backend = await start_backend()
+    picker, gateway = await start_processes(backend, workers=workers, fail_open=True)
     gate = asyncio.Event()
     backend.script("generate", stream(TOKEN, gate, b"data: [DONE]\n\n"))
     async with gateway.open(chat(stream=True)) as long, steady_traffic(gateway) as replies:

@@ -45,9 +45,11 @@ class Call:
             message.metadata_context.filter_metadata[namespace].update(values)
         await self.rpc.write(message)
 
-    async def send_head(self, path=CHAT, headers=None, method="POST", subset=None, **fields):
+    async def send_head(
+        self, path=CHAT, headers=None, method="POST", subset=None, has_body=True, **fields
+    ):
         self._headers = CIMultiDict({":method": method, ":path": path, **JSON, **(headers or {})})
-        self._has_body = method == "POST"
+        self._has_body = has_body and method == "POST"
         hint = {"envoy.lb.subset_hint": {f"{DESTINATION}-subset": subset}}
         head = _head(self._headers, not self._has_body)
         await self.send(None if subset is None else hint, request_headers=head, **fields)

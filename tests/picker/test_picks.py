@@ -3,11 +3,14 @@
 import functools
 import json
 
+import grpc
 import pytest
 
 from router.picker.endpoints import endpoint_of
+from router.picker.stream import MAX_CHUNK_BYTES
 from router.policy.dispatcher import Dispatcher
-from tests.picker.gateway import DESTINATION, endpoint
+from tests.picker.gateway import DESTINATION, Gateway, endpoint
+from tests.proxy.test_cors import ALLOW_ORIGIN, ALLOWED, policy
 from tests.routing.test_holding import long_request
 from tests.support.images import image_file, image_part
 from tests.support.prompts import (
@@ -47,7 +50,29 @@ async def test_a_body_of_many_megabytes_returns_whole_in_small_chunks(start_back
     body = json.dumps({"model": "mock", "input": "é" * (1 << 20)}, indent=1).encode()
     pick = await gateway.pick(body, "/v1/embeddings")
     assert pick.body == body
-    assert max(map(len, pick.chunks)) < 64_000
+    assert {len(chunk) for chunk in pick.chunks[:-1]} == {MAX_CHUNK_BYTES}
+    assert len(pick.chunks[-1]) <= MAX_CHUNK_BYTES < 64_000
+
+
+async def test_an_edited_body_takes_no_more_messages(start_backend, start_gateway):
+    gateway = await start_gateway(await start_backend(), **TENANTS)
+    (chunk,) = (await gateway.pick(chat("word " * 6400), headers=A)).chunks
+    assert json.loads(chunk)["cache_salt"]
+
+
+@pytest.mark.parametrize("size", [MAX_CHUNK_BYTES, 2 * MAX_CHUNK_BYTES + 1])
+async def test_a_long_piece_of_a_reply_returns_whole(start_backend, start_gateway, size):
+    call = await (await start_gateway(await start_backend())).open(chat())
+    await call.pick()
+    await call.reply_head()
+    await call.reply_end(words(size).encode()[:size])
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/embeddings"])
+async def test_a_post_without_a_body_is_the_clients_fault(start_backend, start_gateway, path):
+    call = (await start_gateway(await start_backend())).call()
+    await call.send_head(path, has_body=False)
+    assert (await call.pick()).status == 400
 
 
 async def test_trailers_end_a_body(start_backend, start_gateway):
@@ -83,6 +108,16 @@ async def test_fallbacks_come_by_their_hits(start_backend, start_gateway):
         await gateway.router.applied(backend)
     pick = await gateway.pick(chat(words(2010)))
     assert pick.endpoints == [endpoint(backends[at]) for at in (2, 3, 1)]
+
+
+async def test_agentgateway_gets_no_list_though_it_tells_who_served(start_backend, start_gateway):
+    router = (await start_gateway(await start_backend(), await start_backend())).router
+    address = f"127.0.0.1:{router.inside.picker.port}"
+    options = [("grpc.enable_http_proxy", 0), ("grpc.primary_user_agent", "agentgateway")]
+    async with grpc.aio.insecure_channel(address, options) as channel:
+        gateway = Gateway(channel, router)
+        assert (await gateway.post(chat())).status == 200
+        assert len((await gateway.pick(chat())).endpoints) == 1
 
 
 async def test_a_request_with_a_side_effect_has_no_fallback(start_backend, start_gateway):
@@ -184,10 +219,12 @@ async def test_it_refuses_what_the_proxy_does(start_backend, start_gateway, body
     assert await gateway.router.metric("errors_total") == 1
 
 
-async def test_a_header_cannot_add_a_line_to_a_render(start_backend, start_gateway):
-    call = (await start_gateway(await start_backend())).call()
-    await call.send_head(headers={"X-Own": "a\r\nX-Other: b"})
+@pytest.mark.parametrize("name", ["X-Own", "Origin"])
+async def test_a_header_cannot_add_a_line_to_a_request(start_backend, start_gateway, name):
+    call = (await start_gateway(backend := await start_backend())).call()
+    await call.send_head(headers={name: "a\r\nX-Other: b"})
     assert (await call.pick()).status == 400
+    assert backend.count() == 0
 
 
 async def test_it_lists_the_models_of_the_whole_pool(start_backend, start_gateway):
@@ -204,6 +241,16 @@ async def test_an_engine_answers_a_preflight(start_backend, start_gateway):
     assert (await call.pick()).endpoints == [endpoint(a)]
     await call.reply_head()
     await call.reply_end(b"OK")
+
+
+async def test_a_page_can_read_the_pickers_own_replies(start_backend, start_gateway, monkeypatch):
+    monkeypatch.setattr("router.proxy.cors.ASK_TIMEOUT_S", 60)
+    gateway = await start_gateway(backend := await start_backend(), **TENANTS)
+    backend.always["generate"] = policy
+    for origin, shown in ((ALLOWED, ALLOWED), ("https://other.example", None)):
+        for key, status in ((A, 200), ({}, 401)):
+            reply = await gateway.pick(None, "/v1/models", {"Origin": origin, **key})
+            assert (reply.status, reply.headers.get(ALLOW_ORIGIN)) == (status, shown)
 
 
 async def test_a_busy_pool_holds_and_then_sheds(start_backend, start_gateway, monkeypatch):

@@ -84,6 +84,17 @@ async def test_a_drain_serves_until_the_gateway_has_heard(
     await drain
 
 
+async def test_a_quiet_gateway_gets_its_notice_too(start_backend, start_gateway, monkeypatch):
+    monkeypatch.setattr(server, "QUIET_S", 1000.0)
+    gateway = await start_gateway(await start_backend())
+    drain = asyncio.create_task(gateway.router.inside.drain())
+    await eventually(lambda: gateway.is_serving("readiness"), False)
+    assert (await gateway.router.get("/ready")).status == 503
+    assert (await gateway.post(chat())).status == 200
+    monkeypatch.setattr(server, "QUIET_S", 0.01)
+    await drain
+
+
 @pytest.mark.parametrize("role", ["encode", "prefill", "decode"])
 async def test_stages_refuse_to_start(start_backend, start_gateway, role):
     staged = await start_backend()

@@ -3,7 +3,7 @@ WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY router router
 RUN python -m venv /opt/warmroute && /opt/warmroute/bin/pip install --no-cache-dir '.[k8s,otel,picker]'
-# xds-protos overwrites this package's files with an old copy.
+# xds-protos overwrites this package's files with an old copy, and spans would go out as JSON.
 RUN /opt/warmroute/bin/pip install --no-cache-dir --force-reinstall --no-deps \
     $(/opt/warmroute/bin/pip freeze | grep '^opentelemetry-proto==')
 

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# xds-protos overwrites this package's files with an old copy, so it is installed once more.
+# xds-protos overwrites this package's files. It is installed again, to test spans in protobuf too.
 OTEL_PROTO := grep '^opentelemetry-proto=='
 
 .PHONY: test test-lowest lint
@@ -32,7 +32,7 @@ test-lowest: $(LOWEST)/.dev
 
 $(LOWEST)/.dev: $(VENV)/.dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
-	$(UV_INSTALL) --resolution lowest-direct --requirement pyproject.toml
+	$(UV_INSTALL) --resolution lowest-direct --requirement pyproject.toml --extra otel --extra picker
 	$(BIN)/uv pip freeze --quiet --python $(LOWEST) > $(LOWEST)/oldest.txt
 	$(UV_INSTALL) --constraint $(LOWEST)/oldest.txt --editable '.[dev]'
 	$(UV_INSTALL) --reinstall --no-deps $$($(BIN)/uv pip freeze --quiet --python $(LOWEST) | $(OTEL_PROTO))

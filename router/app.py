@@ -261,14 +261,10 @@ def _start_tracer(stack: contextlib.AsyncExitStack, endpoint: str | None) -> Tra
         return None
     try:
         from router.admin.tracing import Spans
+
+        spans = Spans(endpoint)
     except ModuleNotFoundError:
         raise ListenError("otlp_endpoint needs an extra: pip install 'warmroute[otel]'") from None
-    except ImportError:
-        raise ListenError(
-            "the picker extra's xds-protos has overwritten files that otlp_endpoint needs: "
-            "pip install --force-reinstall --no-deps $(pip freeze | grep ^opentelemetry-proto==)"
-        ) from None
-    spans = Spans(endpoint)
     stack.push_async_callback(asyncio.to_thread, spans.close)
     return spans
 

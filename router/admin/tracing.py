@@ -5,10 +5,9 @@ from collections.abc import Mapping, MutableMapping
 from typing import cast
 
 from opentelemetry import trace as otel
-from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from router.routing.stats import Trace
@@ -26,8 +25,7 @@ class Spans:
         )
         url = endpoint.removesuffix(_TRACES_PATH) + _TRACES_PATH
         self._provider = TracerProvider(resource=resource)
-        exporter = OTLPSpanExporter(url, timeout=_EXPORT_TIMEOUT_S)
-        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._provider.add_span_processor(BatchSpanProcessor(_exporter(url)))
         self._tracer = self._provider.get_tracer("warmroute")
         self._propagator = TraceContextTextMapPropagator()
 
@@ -67,3 +65,14 @@ class Spans:
                 name, context, attributes=attributes, start_time=start_ns
             )
             span.end(end_ns)
+
+
+def _exporter(url: str) -> SpanExporter:
+    """In protobuf, which every collector takes, unless xds-protos has overwritten its messages."""
+    try:
+        import opentelemetry.exporter.otlp.proto.http.trace_exporter as in_protobuf
+    except (ImportError, TypeError):  # the latter for a mix of both packages' files
+        import opentelemetry.exporter.otlp.json.http.trace_exporter as in_json
+
+        return in_json.OTLPSpanExporter(url, timeout=_EXPORT_TIMEOUT_S)
+    return in_protobuf.OTLPSpanExporter(url, timeout=_EXPORT_TIMEOUT_S)

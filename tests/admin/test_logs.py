@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import sys
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -16,6 +17,7 @@ P = chat(words(400))
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 CONTEXT = {"traceparent": f"00-{TRACE}-{PARENT}-01", "tracestate": "vendor=1"}
 ID = "x-warmroute-request-id"
+PROTOBUF_EXPORTER = "opentelemetry.exporter.otlp.proto.http.trace_exporter"
 
 
 @pytest.fixture
@@ -119,6 +121,8 @@ async def test_trace_context_is_passed_on_untouched(start_backend, start_router)
 
 
 async def test_spans_join_the_clients_trace(start_backend, start_router, monkeypatch):
+    reason = "xds-protos has overwritten opentelemetry-proto, which `make test` mends"
+    pytest.importorskip(PROTOBUF_EXPORTER, reason=reason, exc_type=ImportError)
     monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
     backend, collector = await start_backend(), await start_backend(events=False)
     collector.always["other"] = answer(200, b"")
@@ -141,3 +145,15 @@ async def test_spans_join_the_clients_trace(start_backend, start_router, monkeyp
     assert backend.url in {attribute.value.string_value for attribute in sent.attributes}
     assert backend.seen()[0].headers["traceparent"] == f"00-{TRACE}-{request.span_id.hex()}-01"
     assert collector.seen("other")[0].path == "/v1/traces"
+
+
+async def test_spans_survive_the_picker_extra(start_backend, start_router, monkeypatch):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
+    monkeypatch.setitem(sys.modules, PROTOBUF_EXPORTER, None)
+    backend, collector = await start_backend(), await start_backend(events=False)
+    collector.always["other"] = answer(200, b"")
+    await (await start_router(backend, otlp_endpoint=collector.url)).post(P, headers=CONTEXT)
+    await eventually(lambda: collector.seen("other"))
+    export = collector.seen("other")[0]
+    assert (export.path, export.headers["Content-Type"]) == ("/v1/traces", "application/json")
+    assert export.json["resourceSpans"][0]["scopeSpans"][0]["spans"][0]["traceId"] == TRACE

@@ -166,7 +166,7 @@ class Stub:
 
 
 class _Connection(asyncio.Protocol):
-    """HTTP/1.1 with a Content-Length and no pipelining, which is what both routers send."""
+    """HTTP/1.1 without pipelining. Routers send a Content-Length, and Envoy may send chunks."""
 
     def __init__(self, stub: Stub) -> None:
         self._stub = stub
@@ -174,6 +174,7 @@ class _Connection(asyncio.Protocol):
         self._path: bytes | None = None
         self._pieces: list[bytes] = []
         self._length = self._received = 0
+        self._chunks: bytearray | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -188,6 +189,12 @@ class _Connection(asyncio.Protocol):
             length = _LENGTH.search(head)
             self._path = head.split(b" ", 2)[1]
             self._length, self._received = int(length[1]) if length else 0, 0
+            self._chunks = bytearray() if not length and b"chunked" in head else None
+        if self._chunks is not None:
+            self._chunks += data
+            if not self._chunks.endswith(b"\r\n0\r\n\r\n"):
+                return
+            data = b"".join(self._chunks.split(b"\r\n")[1::2])  # compact JSON has no line break
         if self._received < KEPT_BYTES:
             self._pieces.append(data[: KEPT_BYTES - self._received])
         self._received += len(data)

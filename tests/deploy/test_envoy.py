@@ -7,6 +7,8 @@ import json
 import aiohttp
 import pytest
 
+from bench.picker import SIZES, Client
+from bench.rig.stub import Stub
 from tests.support.prompts import CHAT, RESPONSES, body_for, chat, words
 from tests.support.replies import answer, hang, reset, stream
 from tests.support.router import RouterClient
@@ -84,6 +86,13 @@ async def test_many_megabytes_pass_both_ways(start_backend, start_gateway, modes
     backend.script("other", answer(200, body[::-1]))
     assert (await gateway.post(body, "/v1/embeddings")).body == body[::-1]
     assert backend.seen("other")[-1].body == body
+
+
+async def test_the_benchmarks_largest_body_reaches_its_stub(start_gateway, stack):
+    """Envoy sends it on in chunks, without a Content-Length."""
+    gateway = await start_gateway(stub := await stack.enter_async_context(Stub()))
+    async with Client(gateway.url, 1, max(SIZES.values()), True) as client:
+        assert await client.first_token_s([stub], is_picked=True)
 
 
 async def test_the_fallback_that_envoy_retries_on_is_booked(start_backend, start_gateway):

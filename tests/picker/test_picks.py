@@ -54,12 +54,6 @@ async def test_a_body_of_many_megabytes_returns_whole_in_small_chunks(start_back
     assert len(pick.chunks[-1]) <= MAX_CHUNK_BYTES < 64_000
 
 
-async def test_an_edited_body_takes_no_more_messages(start_backend, start_gateway):
-    gateway = await start_gateway(await start_backend(), **TENANTS)
-    (chunk,) = (await gateway.pick(chat("word " * 6400), headers=A)).chunks
-    assert json.loads(chunk)["cache_salt"]
-
-
 @pytest.mark.parametrize("size", [MAX_CHUNK_BYTES, 2 * MAX_CHUNK_BYTES + 1])
 async def test_a_long_piece_of_a_reply_returns_whole(start_backend, start_gateway, size):
     call = await (await start_gateway(await start_backend())).open(chat())

@@ -162,13 +162,13 @@ async def _add_rendered(
     replay: Replay, path: Path, requests: Iterator[tuple[int, Request, bytes]], server: RenderServer
 ) -> list[str]:
     """Leaves out what the server rejects, as an engine would. Returns notes."""
-    rejected, example = 0, ""
+    rejected, first, reason = 0, 0, ""
     while batch := list(itertools.islice(requests, RENDERS_AT_ONCE)):
         renders = (server.tokens(request, body) for _, request, body in batch)
         results = await asyncio.gather(*renders, return_exceptions=True)
         for (number, request, _), result in zip(batch, results, strict=True):
             if isinstance(result, RejectedError):
-                rejected, example = rejected + 1, example or f"line {number}: {result}"
+                rejected, first, reason = rejected + 1, first or number, reason or str(result)
             elif isinstance(result, BaseException):
                 raise result
             else:
@@ -178,7 +178,7 @@ async def _add_rendered(
         if rejected >= MAX_FIRST_REJECTED and not replay.requests:
             break
     if not replay.requests:
-        raise BenchError(f"{server.url} renders nothing of {path}; {example}")
-    return [f"{rejected:,} requests were not rendered, and are left out; {example}"] * bool(
-        rejected
-    )
+        raise BenchError(f"{server.url} renders nothing of {path}; line {first}: {reason}")
+    # The server's reason may quote the prompt, so it stays out of the report.
+    note = f"{rejected:,} requests were not rendered, and are left out. The first is line {first}."
+    return [note] if rejected else []

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import msgspec
 
 from router.insight.causes import Example
-from router.insight.forecast import CacheReport, Setup
+from router.insight.forecast import GOOD_ENOUGH, CacheReport, Setup
 from router.insight.tally import UNCACHED, Account, Sums
 
 SHOWN = 3
@@ -75,7 +75,7 @@ def advise(
 ) -> list[Advice]:
     found = [one for pair in accounts.items() for one in _of_prompts(*pair, examples)]
     for setup, sums, cache in pools:
-        found += [*_of_fleet(setup, sums), *_of_size(setup, sums, cache)]
+        found += [*_of_fleet(setup, sums), *_of_size(setup, sums, cache, prompt_tokens)]
     found = [one for one in found if one.tokens >= max(1, MIN_SHARE * prompt_tokens)]
     for one in found:
         one.hit_rate_gain = one.tokens / prompt_tokens
@@ -94,9 +94,13 @@ def _of_prompts(
     for (cause, detail), tokens in sums.tokens.items():
         cost = *account, tokens, sums.seconds[cause, detail]
         if cause == "prompt_changed":
-            example, (title, cure) = examples[account, detail], _CHANGES[detail]
-            why = f"It changes near token {example.token:,}, ahead of text that was sent before."
-            yield Advice(cause, title, example.field, f"{why} {cure}", *cost)
+            title, cure = _CHANGES[detail]
+            if one := examples.get((account, detail)):
+                why = f"It changes near token {one.token:,}, ahead of text that was sent before."
+                yield Advice(cause, title, one.field, f"{why} {cure}", *cost)
+            else:
+                why = "The tenant's API key shows the field and the token."
+                yield Advice(cause, title, detail, f"{cure} {why}", *cost)
         elif cause == "isolated":
             title, change, why = _ISOLATIONS[detail]
             yield Advice(cause, title, change, why, *cost)
@@ -109,7 +113,7 @@ def _of_fleet(setup: Setup, sums: Sums) -> Iterator[Advice]:
     if not setup.follows_caches:
         why = "This policy ignores which engine holds a prompt."
         yield advice("elsewhere", "Route by the engines' caches", "--policy cache-aware", why)
-    elif "pulls" in setup.flags:
+    elif "pulls" in setup.flags and not setup.has_pulls:
         why = (
             "The engine that held these prompts was too busy. With a p2p tier on each engine, "
             "another can fetch them from it. More replicas help too."
@@ -127,11 +131,28 @@ def _of_fleet(setup: Setup, sums: Sums) -> Iterator[Advice]:
     yield advice("unknown", "Turn the prefix cache on", setup.flags["caching"], why, UNCACHED)
 
 
-def _of_size(setup: Setup, sums: Sums, cache: CacheReport) -> Iterator[Advice]:
+def _of_size(setup: Setup, sums: Sums, cache: CacheReport, all_tokens: int) -> Iterator[Advice]:
     evicted, seconds = sums.of("evicted")
+
+    def saved(hit_rate: float) -> int:
+        return min(evicted, round((hit_rate - cache.hit_rate) * sums.prompt_tokens))
+
+    def advice(title: str, change: str, why: str, hit_rate: float) -> Advice:
+        detail = f"The hit rate would go from {cache.hit_rate:.1%} to {hit_rate:.1%}. {why}"
+        cost = saved(hit_rate), seconds * saved(hit_rate) / max(1, evicted)
+        return Advice("evicted", title, change, detail, setup.model, None, *cost)
+
+    # Today's size is unknown, or no near multiple of it helps: the curve tells what would.
+    if all(saved(one.hit_rate) < MIN_SHARE * all_tokens for one in cache.forecasts):
+        gain = GOOD_ENOUGH * evicted / sums.prompt_tokens
+        enough = cache.best_hit_rate - evicted / sums.prompt_tokens + gain
+        point = next((one for one in cache.hit_rate_by_cache_size if one.hit_rate >= enough), None)
+        if point and point.tokens > (cache.cache_tokens or 0):
+            title = f"Grow the cache to {point.tokens:,} tokens"
+            why = "That is for all engines together. Add replicas, or a CPU or storage tier."
+            yield advice(title, "--backend", why, cache.hit_rate + gain)
     order = ("fp8", "tier", "replicas")  # of equal gains, the cheapest first
     for one in sorted(cache.forecasts, key=lambda one: order.index(one.change)):
-        rates = f"The hit rate would go from {cache.hit_rate:.1%} to {one.hit_rate:.1%}."
         if one.gb:
             verb = "Grow the CPU tier to" if setup.has_tier else "Add a CPU tier of"
             title = f"{verb} {one.gb:,g} GB"
@@ -145,6 +166,4 @@ def _of_size(setup: Setup, sums: Sums, cache: CacheReport) -> Iterator[Advice]:
         else:
             title, change = "Double the replicas", "--backend"
             why = f"They would hold {one.tokens:,} tokens."
-        tokens = round((one.hit_rate - cache.hit_rate) * sums.prompt_tokens)
-        saved_s = seconds * tokens / max(1, evicted)
-        yield Advice("evicted", title, change, f"{rates} {why}", setup.model, None, tokens, saved_s)
+        yield advice(title, change, why, one.hit_rate)

@@ -19,7 +19,7 @@ from router.insight.tally import Sums
 DEFAULT_TOKEN_BYTES = 128 << 10  # Llama 3 8B, in 16 bits
 TIER_FACTORS = (2, 4, 8)  # of today's cache
 MULTIPLES = (0.5, 1, 2, 4, 8, 16)
-_GOOD_ENOUGH = 0.9  # of the largest tier's gain
+GOOD_ENOUGH = 0.9  # of the largest gain
 _NOISE = 0.01  # of a hit rate
 _POINTS_PER_DOUBLING = 4
 
@@ -36,6 +36,7 @@ class Setup:
     is_fp8: bool = False
     has_tier: bool = False
     follows_caches: bool = True  # the routing policy does
+    has_pulls: bool = False
 
     @property
     def assumed_token_bytes(self) -> int:
@@ -80,7 +81,7 @@ def forecast(setup: Setup, curve: Curve, sums: Sums) -> CacheReport:
         if not setup.is_fp8:
             forecasts.append(Forecast(2 * today, times(2), "fp8", "an fp8 cache"))
         # A tier also holds what the GPU does, so its size is the size of the cache.
-        enough = now + _GOOD_ENOUGH * (times(TIER_FACTORS[-1]) - now)
+        enough = now + GOOD_ENOUGH * (times(TIER_FACTORS[-1]) - now)
         factor = next(one for one in TIER_FACTORS if times(one) >= enough - 1e-9)
         gb = factor * today / setup.engines * setup.assumed_token_bytes / 1e9
         gb = math.ceil(gb) if gb >= 10 else math.ceil(10 * gb) / 10

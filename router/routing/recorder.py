@@ -9,7 +9,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple
 
 from router.fleet.backend import Rank
@@ -33,10 +32,10 @@ from router.routing.reader import WHOLE_BODY_BYTES, Readers, is_quick_to_read
 from router.routing.stats import Decision
 from router.settings import Settings
 
-# What it may take: of the router's CPU time, and of the time that this leaves of BUSY of a core.
-CPU_SHARE, IDLE_SHARE, BUSY = 0.01, 1 / 2, 0.5
+SATURATED = 0.85  # of a core
+# What it may take: of the router's CPU time, and of the time that is left until it is saturated.
+CPU_SHARE, IDLE_SHARE = 0.01, 1 / 4
 BURST_S, MAX_LATE_S = 0.25, 0.002
-SATURATED = 0.85  # of a core, at which what was saved for a burst is forfeit
 # Bounds what is taken on in one tick, before saturation can show; by a rough cost of each request.
 MAX_BACKLOG_S, REQUEST_S, BYTE_S = 0.0125, 150e-6, 6e-9
 TICK_S, SLICE_S, TIDY_S = 0.05, 0.001, 1.0
@@ -48,7 +47,25 @@ WINDOW_S, WINDOW_STEPS = 3600.0, 12
 MAX_MODELS, OTHER_MODELS = 64, "other"
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
-_scope = lru_cache(1024)(Scope.of)
+
+class Budget:
+    """The CPU time that the analysis may take now."""
+
+    def __init__(self) -> None:
+        self.credit_s = BURST_S
+        self._was_saturated = False
+
+    def earn(self, cpu_s: float, pause_s: float, late_s: float) -> None:
+        """With the router's CPU time over a pause that ended late by `late_s`."""
+        if pause_s:
+            # One full tick is only a scrape, or a burst of requests.
+            is_saturated = cpu_s >= SATURATED * (pause_s + late_s)
+            if is_saturated and self._was_saturated:
+                self.credit_s = min(0.0, self.credit_s)
+            self._was_saturated = is_saturated
+        # A router that waits for a core uses little CPU too, but its timers are late.
+        idle_s = max(0.0, SATURATED * pause_s - cpu_s) if late_s < MAX_LATE_S else 0.0
+        self.credit_s = min(BURST_S, self.credit_s + CPU_SHARE * cpu_s + IDLE_SHARE * idle_s)
 
 
 class _RankCache(Cache):
@@ -93,7 +110,7 @@ class Recorder:
         self._body_bytes, self._backlog_s = 0, 0.0
         self._readers = Readers()  # its own, so that no request waits for one
         self._ended: deque[tuple[Served, _RankCache, Request, Scope, Decision]] = deque()
-        self._credit_s = BURST_S
+        self._budget = Budget()
         self._analyzed = self._skipped = 0.0  # requests, lately
         self._snapshots = deque([_Snapshot(time.monotonic(), Tally(), {})], WINDOW_STEPS)
 
@@ -102,7 +119,7 @@ class Recorder:
 
     def keep_body(self, job: Job) -> None:
         """For a moment, since the request itself lets go of it at its first token."""
-        if self._backlog_s >= self._credit_s or self._backlog_s >= MAX_BACKLOG_S:
+        if self._backlog_s >= self._budget.credit_s or self._backlog_s >= MAX_BACKLOG_S:
             return
         request, size = job.request, job.body.size
         if (
@@ -144,7 +161,7 @@ class Recorder:
         self.keep_body(job)  # which a prefill stage still has
         if self._is_kept(request) and len(self._ended) < MAX_WAITING:
             adapter = request.model if request.model in plan.backend.adapters else None
-            scope = _scope(tenant.caller.cache_group, adapter, request.salt, self._hides_tenants)
+            scope = Scope.of(tenant.caller.cache_group, adapter, request.salt, self._hides_tenants)
             self._ended.append((served, cache, request, scope, decision))
             cache.waiting_tokens += served.prompt_tokens
         else:
@@ -177,13 +194,7 @@ class Recorder:
             due_at, before_s = time.monotonic() + pause_s, cpu_s
             await asyncio.sleep(pause_s)
             now, cpu_s = time.monotonic(), time.process_time()
-            if pause_s and cpu_s - before_s >= SATURATED * (now - due_at + pause_s):
-                self._credit_s = min(0.0, self._credit_s)
-            earned_s = CPU_SHARE * (cpu_s - before_s)
-            # A router that waits for a core uses little CPU too, but its timers are late.
-            if now - due_at < MAX_LATE_S:
-                earned_s += IDLE_SHARE * max(0.0, BUSY * pause_s - (cpu_s - before_s))
-            self._credit_s = min(BURST_S, self._credit_s + earned_s)
+            self._budget.earn(cpu_s - before_s, pause_s, now - due_at)
             if now >= tidy_at:
                 self._tidy(now)
                 tidy_at = now + TIDY_S
@@ -198,8 +209,8 @@ class Recorder:
             request.sketch = await self._readers.sketch(request.path, body)
         del self._unread[request]
         # The loop's own time includes other work if it has waited.
-        has_waited = not is_quick_to_read(body)
-        self._credit_s -= READER_BYTE_S * size if has_waited else time.thread_time() - began_s
+        took_s = time.thread_time() - began_s if is_quick_to_read(body) else READER_BYTE_S * size
+        self._budget.credit_s -= took_s
 
     def work(self) -> None:
         """One slice of what is waiting."""
@@ -214,7 +225,7 @@ class Recorder:
                 self._explain(*self._ended.popleft())
         if not (self._bodies or self._unread):
             self._body_bytes, self._backlog_s = 0, 0.0
-        self._credit_s -= time.thread_time() - began_s
+        self._budget.credit_s -= time.thread_time() - began_s
 
     def _explain(
         self, served: Served, cache: _RankCache, request: Request, scope: Scope, decision: Decision
@@ -298,10 +309,11 @@ class Recorder:
             all(rank.backend.has_fp8_cache for rank in ranks),
             any(rank.cache.cpu.blocks for rank in ranks),
             self._settings.policy == "cache-aware",
+            any(rank.sources for rank in ranks),
         )
 
     def report(self, tenant: str | None = None) -> Report:
-        """Of about the last hour. A tenant's own shows nothing that others' requests decide."""
+        """Of about the last hour. With tenants, only a tenant's own names fields of its prompts."""
         self.work()
         since, whole, tally = self._snapshots[0], self.analyst.tally, Tally()
         for account, sums in whole.items():
@@ -317,7 +329,8 @@ class Recorder:
             pools.append(
                 (setup, self.analyst.pools[name].curve.minus(since.curves.get(name, Curve())))
             )
-        return build_report(tally, self.analyst.examples, pools, time.monotonic() - since.at)
+        examples = {} if tenant is None and self._settings.tenants else self.analyst.examples
+        return build_report(tally, examples, pools, time.monotonic() - since.at)
 
 
 def _counted(rank: Rank) -> tuple[int, int]:

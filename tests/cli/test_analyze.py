@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import os
 import pty
@@ -48,6 +49,15 @@ def test_a_trace_is_replayed_by_its_timestamps(run, order):
     assert "Store the KV cache in fp8: +25.0 points" in result.output
 
 
+def test_evictions_that_no_near_size_cures_get_the_size_that_would(run):
+    lines = [trace_line(at_s, at_s % 50) for at_s in range(150)]
+    _, report = run(lines, "--cache-tokens", 1024)
+    (advice,) = report["advice"]
+    size = int(advice["title"].split()[-2].replace(",", ""))
+    assert 50 * 512 <= size < 60 * 512
+    assert advice["hit_rate_gain"] == pytest.approx(0.6, abs=0.01)
+
+
 def test_requests_get_the_field_and_none_of_their_text(run, tmp_path):
     batch = [{"url": "/v1/chat/completions", "body": body} for body in STAMPED]
     result, report = run(batch, "--html", tmp_path / "out.html")
@@ -70,11 +80,12 @@ def test_a_files_text_is_never_a_command_or_markup(run, tmp_path):
 async def test_a_render_server_counts_the_tokens(run, start_backend, route):
     backend = await start_backend()
     backend.layout_routes = {route}
-    backend.script(route, answer(400))
+    backend.script(route, answer(400, {"error": {"message": "cannot read: secret"}}))
     bodies = [body | {"model": "other name"} for body in STAMPED]
     _, report = await asyncio.to_thread(run, bodies, "--render", backend.url)
     assert causes(report) == {"new": 400 + 3 * 16, "prompt_changed": 3 * 384}
     assert report["notes"][0].startswith("1 requests were not rendered")
+    assert "secret" not in json.dumps(report)
     assert backend.count() == 0
 
 
@@ -117,16 +128,15 @@ def test_a_terminal_gets_a_progress_bar_even_for_a_pipe():
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "router", "analyze", "/dev/stdin"]
     line, environment = json.dumps(trace_line(0, 1)).encode(), os.environ | {"TERM": "xterm"}
-    try:
-        subprocess.run(
-            command,
-            input=line,
-            stdout=subprocess.DEVNULL,
-            stderr=theirs,
-            env=environment,
-            check=True,
-        )
-        assert b"Replaying" in os.read(ours, 1 << 16)
-    finally:
-        os.close(ours)
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": theirs}
+    shown = b""
+    process = subprocess.Popen(command, env=environment, **streams)
+    with process, os.fdopen(ours, "rb", 0) as terminal:
         os.close(theirs)
+        process.stdin.write(line)
+        process.stdin.close()
+        with contextlib.suppress(OSError):  # which is how a terminal ends
+            while piece := terminal.read(1 << 16):
+                shown += piece
+    assert process.returncode == 0
+    assert b"Replaying" in shown

@@ -106,14 +106,14 @@ async def test_it_opens_with_the_three_changes_that_save_the_most(
 
     cards = page.locator("main section").first.locator("li")
     await expect(cards.locator("code")).to_have_text(
-        ["messages[0] (user)", "--kv-cache-dtype fp8", "cache_salt"]
+        ["first_message", "--kv-cache-dtype fp8", "cache_salt"]
     )
     await expect(cards.last).to_contain_text("800 tokens")
     await expect(cards.first).to_contain_text("tenant stamps")
     evicted = await router.metric("recomputed_tokens_total", cause="evicted")
     await expect(row(page, "#causes", "Evicted")).to_contain_text(f"{evicted:,.0f}")
     await expect(page.locator("#evicted")).to_contain_text("Evicted how long ago")
-    await expect(cells(page, "#changes", "stamps")).to_contain_text(["messages[0] (user)", "160"])
+    await expect(page.locator("#breaking")).to_be_hidden()
     await expect(page.locator("#tenants tbody tr")).to_have_count(3)
     await expect(page.locator(".marks li")).to_contain_text(
         ["today", "twice the replicas", "an fp8 cache", "a CPU tier of 1.1 GB"]
@@ -121,6 +121,9 @@ async def test_it_opens_with_the_three_changes_that_save_the_most(
     today, doubled = [await dot.bounding_box() for dot in await page.locator(".canvas .dot").all()]
     assert doubled["x"] > today["x"] and doubled["y"] < today["y"]
 
+    await page.get_by_label("API key").fill("key-stamps")
+    await expect(cards.locator("code")).to_have_text(["messages[0] (user)"])
+    await expect(cells(page, "#changes", "stamps")).to_contain_text(["messages[0] (user)", "160"])
     await page.get_by_label("API key").fill("key-salts")
     await expect(cards.locator("code")).to_have_text(["cache_salt"])
     await expect(page.locator("main")).not_to_contain_text("stamps")

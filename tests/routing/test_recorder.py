@@ -51,15 +51,17 @@ async def test_a_mix_adds_up_to_the_engines_counters_on_every_level(
     backend.reports_cached_tokens = usage == "hit"
     backend.layout_routes = {"render"} if renders else set()
     router = await start_router(backend, mode="always" if renders else "auto")
-    for body in (P, P, P | {"cache_salt": "a"}, *map(stamped, range(3))):
+    plain = chat(words(400, "text"))  # with as many bytes to a token as the others
+    for body in (plain, plain, plain | {"cache_salt": "a"}, *map(stamped, range(3))):
         await router.post(body | {"stream": usage == "none"})
 
     found = await causes(router, computed(backend))
 
     expected = {"new": 2 * 400 + 4 * 16, "isolated": 384, "prompt_changed": 2 * 384}
-    # Without tokens, only the bytes tell how the counters' sum divides.
-    error = 0.3 if usage == "none" and not renders else 0
-    assert found == pytest.approx(expected, rel=error)
+    # Without tokens the shares are estimates, and depend on where the counters' readings fall.
+    error = 150 if usage == "none" and not renders else 0
+    nothing = dict.fromkeys(CAUSES, 0)
+    assert nothing | found == pytest.approx(nothing | expected, abs=error)
     assert await router.metric("recomputed_gpu_seconds_total", cause="isolated", model=MODEL) > 0
 
 
@@ -138,7 +140,9 @@ async def test_a_small_cache_is_forecast_with_its_cures(start_engine, start_rout
     assert replicas["title"] == "Double the replicas"
 
 
-async def test_a_tenants_view_depends_on_no_other_tenant(start_backend, start_router):
+async def test_only_a_tenants_key_shows_its_fields_and_nothing_of_others(
+    start_backend, start_router
+):
     router = await start_router(await start_backend(), tenants=TENANTS)
     for name, body in (("theirs", stamped(0)), ("theirs", stamped(1)), ("ours", stamped(1))):
         await router.post(body, headers={"x-api-key": f"key-{name}"})
@@ -147,13 +151,20 @@ async def test_a_tenants_view_depends_on_no_other_tenant(start_backend, start_ro
     whole, own = await insight(router), await insight(router, "ours")
 
     assert {(one["tenant"], one["change"]) for one in whole["advice"]} == {
-        ("theirs", "messages[0] (user)"),
+        ("theirs", "first_message"),
         ("ours", "tenants.<name>.cache_group"),
     }
     assert {one["cause"]: one["tokens"] for one in own["causes"] if one["tokens"]} == {"new": 400}
     assert (own["advice"], own["caches"], own["prompt_changes"]) == ([], [], [])
     assert "theirs" not in json.dumps(own)
-    assert "rule" not in json.dumps(whole)
+
+    theirs = await insight(router, "theirs")
+    assert [one["field"] for one in theirs["prompt_changes"]] == ["messages[0] (user)"]
+    assert theirs["advice"][0]["change"] == "messages[0] (user)"
+    assert "rule" not in json.dumps(theirs)
+    for keyless in (whole, await insight(router, "nobody")):
+        assert keyless["prompt_changes"] == []
+        assert "messages[" not in json.dumps(keyless) and "near token" not in json.dumps(keyless)
 
 
 async def test_tenants_are_not_compared_if_they_might_reach_the_admin_port(
@@ -208,6 +219,28 @@ async def test_a_saturated_router_forfeits_its_burst(start_backend, start_router
         return await router.metric("unanalyzed_prompt_tokens_total")
 
     await eventually(skipped)
+
+
+def analyzed_share(loads, late_s=0.0):
+    """Of ticks with these shares of a core, whose analysis would cost a twentieth of that."""
+    budget, analyzed_s = recorder.Budget(), 0.0
+    for load in loads:
+        cpu_s = load * recorder.TICK_S
+        cost_s = cpu_s / 20 if budget.credit_s > 0 else 0.0
+        budget.credit_s -= cost_s
+        analyzed_s += cost_s
+        budget.earn(cpu_s + cost_s, recorder.TICK_S, late_s)
+    return 20 * analyzed_s / (recorder.TICK_S * sum(loads))
+
+
+@pytest.mark.parametrize(
+    ("loads", "late_s", "share"),
+    [([0.65], 0, 1), ([0.05, 0.05, 1], 0, 1), ([0.95], 0, 0.2), ([0.4], 0.01, 0.2)],
+    ids=["busy", "bursts", "saturated", "waiting for a core"],
+)
+def test_only_a_router_with_no_time_to_spare_skips(monkeypatch, loads, late_s, share):
+    monkeypatch.undo()
+    assert analyzed_share(loads * 20_000, late_s) == pytest.approx(share, abs=0.03)
 
 
 async def test_the_report_forgets_and_the_metrics_do_not(start_backend, start_router, monkeypatch):

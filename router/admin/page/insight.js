@@ -27,7 +27,7 @@ function drawAdvice(report) {
     ? "No request yet."
     : 2 * unknown > report.recomputed_tokens
       ? "Nothing was found, but most misses have no known cause."
-      : "Nothing would save much: what was recomputed had mostly not been seen before.";
+      : "Nothing was found that would save much.";
   const cards = report.advice.map(adviceCard);
   byId("advice").replaceChildren(...(cards.length ? cards : [element("li", "none faint", why)]));
 }

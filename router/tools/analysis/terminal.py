@@ -46,7 +46,7 @@ def print_advice(console: Console, advice: Sequence[Advice]) -> None:
         console.print(Text(f"   {one.change}", "cyan"), soft_wrap=True)
         console.print(Padding(f"{one.detail} {saving}", (0, 0, 0, 3), expand=False))
     if not advice:
-        console.print("Nothing: what was recomputed had not been seen before.")
+        console.print("Nothing was found that would save much.")
 
 
 def _plain(text: str) -> str:

@@ -11,6 +11,8 @@ from router.insight.tally import AGES_S, CAUSES, Sums
 from router.protocol.sketch import KINDS
 from router.routing.recorder import Recorder
 
+MAX_IDLE_ACCOUNTS = 128  # pairs of a model and a tenant whose series start at zero
+
 
 def cause_metrics(recorder: Recorder) -> Iterator[Metric]:
     forecasts = {one.model: one.hit_rate_by_multiple for one in recorder.report().caches}
@@ -25,7 +27,8 @@ def cause_metrics(recorder: Recorder) -> Iterator[Metric]:
     seconds = counter("recomputed_gpu_seconds", text, "tenant", "cause")
     text = "Those of the cause `prompt_changed`, by the part that changed."
     changed = counter("prompt_changed_tokens", text, "tenant", "part")
-    for account in product(models, recorder.tenants):
+    is_small = len(models) * len(recorder.tenants) <= MAX_IDLE_ACCOUNTS
+    for account in product(models, recorder.tenants) if is_small else tally:
         sums = tally.get(account, nothing)
         for cause in CAUSES:
             cost = sums.of(cause)

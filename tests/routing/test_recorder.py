@@ -177,6 +177,17 @@ async def test_tenants_are_not_compared_if_they_might_reach_the_admin_port(
     assert await causes(router, 800, tenant="ours") == {"new": 416, "isolated": 384}
 
 
+async def test_many_idle_tenants_get_no_series(start_backend, start_router):
+    tenants = TENANTS | {f"idle{n}": {"api_key": f"key-{n}"} for n in range(200)}
+    router = await start_router(await start_backend(), tenants=tenants)
+    await router.post(P, headers={"x-api-key": "key-ours"})
+
+    async def series():
+        return (await router.admin("/metrics")).body.count(b"warmroute_recomputed_tokens_total{")
+
+    await eventually(series, len(CAUSES))
+
+
 @pytest.mark.parametrize(("workers", "padding"), [(1, reader.WHOLE_BODY_BYTES), (2, 10_000)])
 async def test_a_body_that_another_process_reads_is_analyzed(
     start_backend, start_router, workers, padding

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import accumulate, product
 from typing import Any
 
 from prometheus_client import Metric
@@ -17,6 +17,7 @@ from router.cache.index import CAUSES
 from router.fleet.backend import Rank
 from router.fleet.discovery import KINDS, Discovery
 from router.fleet.fleet import Fleet
+from router.histogram import Histogram
 from router.layout.renderers import FAILURES
 from router.layout.resolver import SOURCES, Resolver
 from router.media.frontend import FrontendDecoder
@@ -98,10 +99,10 @@ class RouterMetrics(Collector):
         yield from self._scaling()
 
     def _by_backend(self, name: str, text: str, counts: str, **label: Sequence[str]) -> Metric:
-        def read(url: str, word: str) -> Any:
-            return getattr(self.stats.backends[url], counts)[word]
-
-        return _table(name, text, read, backend=self.fleet.backends, **label)
+        (words,) = label.values()
+        every = {url: getattr(self.stats.backends[url], counts) for url in self.fleet.backends}
+        rows = (((url, word), one.get(word, 0)) for url, one in every.items() for word in words)
+        return _family(name, text, ["backend", *label], rows)
 
     def _requests(self) -> Iterator[Metric]:
         stats, apis = self.stats, [*(api.name for api in APIS.values()), "other"]
@@ -112,10 +113,13 @@ class RouterMetrics(Collector):
         text = "Errors that the router answered itself."
         yield _counts("errors_total", text, stats.refusals, reason=REFUSALS)
         yield _counts("retries_total", "Requests sent again.", stats.retries, reason=RETRY_REASONS)
-        for url in self.fleet.backends:
-            stats.first_token_s.labels(url)
-        for histogram in (stats.first_token_s, stats.delay_s, stats.held_s):
-            yield from histogram.collect()
+        text = "From a streamed request's last byte to its first token, with render and queue."
+        by_backend = [({"backend": url}, stats.first_token_s[url]) for url in self.fleet.backends]
+        yield _histograms("ttft_seconds", text, by_backend)
+        text = "From a request's last byte until it is ready to be routed, with render."
+        yield _histograms("router_delay_seconds", text, [({}, stats.delay_s)])
+        text = "Time held in the router, of the requests that were."
+        yield _histograms("queue_wait_seconds", text, [({}, stats.held_s)])
         yield _gauge("queued_requests", "Requests held in the router.", self.dispatcher.held)
         yield _gauge("open_requests", "Requests in any phase.", stats.open_requests)
         yield _gauge("body_bytes", "Request bodies in memory.", self.memory.used_bytes)
@@ -180,9 +184,8 @@ class RouterMetrics(Collector):
     def _layouts(self) -> Iterator[Metric]:
         resolver = self.resolver
         yield _counts("layouts_total", "Where layouts came from.", resolver.sources, source=SOURCES)
-        for kind in ("text", "media"):
-            self.stats.render_s.labels(kind)
-        yield from self.stats.render_s.collect()
+        by_kind = [({"kind": kind}, one) for kind, one in self.stats.render_s.items()]
+        yield _histograms("render_seconds", "Time of a successful render.", by_kind)
         text = "Requests that wanted a render first, and went without. `rejected` is a 4xx."
         yield _counts("render_fallbacks_total", text, resolver.fallbacks, reason=FAILURES)
         text = "Renders behind a dispatch. `url_failed`: the engine may have used up a media URL."
@@ -217,16 +220,24 @@ def _family(
     return family
 
 
+def _histograms(name: str, text: str, rows: Sequence[tuple[dict[str, str], Histogram]]) -> Metric:
+    """All the rows have the same bounds."""
+    family = Metric(f"warmroute_{name}", text, "histogram")
+    limits = [*map(str, map(float, rows[0][1].bounds)), "+Inf"] if rows else []
+    bucket = f"{family.name}_bucket"
+    for labels, one in rows:
+        for limit, count in zip(limits, accumulate(one.counts), strict=True):
+            family.add_sample(bucket, {**labels, "le": limit}, count)
+        family.add_sample(f"{family.name}_count", labels, sum(one.counts))
+        family.add_sample(f"{family.name}_sum", labels, one.total)
+    return family
+
+
 def _gauge(name: str, text: str, value: float) -> Metric:
     return _family(name, text, (), [((), value)])
 
 
-def _table(name: str, text: str, read: Callable[..., float], **labels: Iterable[str]) -> Metric:
-    """A series for each combination of the labels' values."""
-    return _family(
-        name, text, list(labels), ((one, read(*one)) for one in product(*labels.values()))
-    )
-
-
 def _counts(name: str, text: str, counts: Mapping[Any, int], **labels: Iterable[str]) -> Metric:
-    return _table(name, text, lambda *words: counts[words if words[1:] else words[0]], **labels)
+    """A series for each combination of the labels' values."""
+    rows = ((one, counts[one if one[1:] else one[0]]) for one in product(*labels.values()))
+    return _family(name, text, list(labels), rows)

@@ -9,7 +9,6 @@ from prometheus_client import (
     CONTENT_TYPE_LATEST,
     Metric,
     ProcessCollector,
-    disable_created_metrics,
     generate_latest,
 )
 from prometheus_client.registry import Collector
@@ -50,7 +49,6 @@ class Admin:
         identify: Callable[[Mapping[str, str]], Tenant] | None,  # if there are tenants
         names: Collection[str],
     ) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._collectors = metrics, ProcessCollector(registry=None)
         self._state = state
         self._explain = explain
@@ -72,7 +70,7 @@ class Admin:
         if method == "GET" and path == "/":
             return Response(body=self._page, headers=self._page_headers)
         if method == "GET" and path == "/state":
-            return json_response(self._state.describe(self._tenant(request)))
+            return json_response(await self._state.describe(self._tenant(request)))
         if method == "GET" and path == "/insight":
             return json_response(self._state.insight(self._tenant(request)))
         if method == "GET" and path == "/metrics":
@@ -95,12 +93,12 @@ class Admin:
             for start in range(0, len(family.samples) or 1, SERIES_PER_TURN):
                 part = copy.copy(family)
                 part.samples = family.samples[start : start + SERIES_PER_TURN]
+                series += len(part.samples)
+                if series > SERIES_PER_TURN:  # first, since a large family has just been built
+                    series = len(part.samples)
+                    await asyncio.sleep(0)
                 text = generate_latest(_OneFamily(part))
                 page.append(text.split(b"\n", 2)[2] if start else text)  # HELP and TYPE come once
-                series += len(part.samples)
-                if series >= SERIES_PER_TURN:
-                    series = 0
-                    await asyncio.sleep(0)
         return Response(body=b"".join(page), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 

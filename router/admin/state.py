@@ -1,5 +1,6 @@
 """The JSON of `GET /state`, `GET /insight` and `POST /explain`."""
 
+import asyncio
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -33,8 +34,10 @@ class State:
     warnings: Sequence[Warnings]  # of all but the servers
     recorder: Recorder
 
-    def describe(self, tenant: str | None) -> Json:
+    async def describe(self, tenant: str | None) -> Json:
         """With a `tenant`, the decisions are that tenant's only."""
+        every = pools(self.fleet, self.dispatcher)
+        await asyncio.sleep(0)  # with a large fleet, that and the rest each take milliseconds
         own = [f"{one.subject} {text}" for one in self.warnings for text in one.values()]
         return {
             "backends": list(map(self._rank, self.fleet.ranks)),
@@ -49,9 +52,9 @@ class State:
                     "engines_needed": round(pool.engines_needed, 2),
                     "cheapest_to_lose": min(pool.loss_s, key=pool.loss_s.__getitem__),
                 }
-                for pool in pools(self.fleet, self.dispatcher)
+                for pool in every
             ],
-            "totals": _totals(self.stats.backends.values(), self.fleet.ranks),
+            "totals": _totals(BackendStats.sum_of(self.stats.backends.values()), self.fleet.ranks),
             "decisions_need_key": tenant == "",
             "decisions": [
                 {
@@ -101,7 +104,7 @@ class State:
             "in_flight": rank.in_flight,
             "queued_tokens": rank.queued_tokens,
             "engine": _gauges(rank) if rank.report else None,
-            "totals": _totals([self.stats.backends[backend.url]], backend.ranks.values()),
+            "totals": _totals(self.stats.backends[backend.url], backend.ranks.values()),
             "warnings": list(backend.warnings.values()),
         }
 
@@ -111,12 +114,11 @@ def _gauges(rank: Rank) -> dict[str, float]:
     return {"running": figures.running, "waiting": figures.waiting, "kv_usage": figures.kv_usage}
 
 
-def _totals(every: Collection[BackendStats], ranks: Collection[Rank]) -> Json:
-    total = BackendStats.sum_of(every)
+def _totals(total: BackendStats, ranks: Collection[Rank]) -> Json:
     return {
         "served": {name: total.served[name] for name in _SUMS},
         "verified": {name: total.verified[name] for name in (*_SUMS, "actual_cached_tokens")},
-        "engines": {name: sum(rank.counted[name] for rank in ranks) for name in _COUNTED},
+        "engines": {name: sum([rank.counted[name] for rank in ranks]) for name in _COUNTED},
         "exact_checked": total.checked["exact"],
         "exact_matched": total.matched["exact"],
         "mismatches": dict(total.mismatches),

@@ -20,17 +20,17 @@ import asyncio
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from cachetools import LRUCache
-from prometheus_client import Histogram
 
 from router.cache.index import CacheIndex
 from router.engines.identity import Group
 from router.fleet.backend import Backend, Rank
 from router.fleet.fleet import Replicas, Route
+from router.histogram import Histogram
 from router.layout.content import ContentLayouts
 from router.layout.memo import Averages, Memo, Overlap, shared_tokens
 from router.layout.renderers import Render, Renderers, RenderJob, Urgency
@@ -87,7 +87,7 @@ class Resolver:
         renderers: Renderers,
         index: CacheIndex,
         prefill_seconds: Callable[[Rank, int], float] | None,  # None if the policy ignores caches
-        render_s: Histogram,
+        render_s: Mapping[str, Histogram],
     ) -> None:
         self.memo = Memo()
         self.contents = ContentLayouts()
@@ -99,7 +99,7 @@ class Resolver:
         self.renderers = renderers
         self._index = index
         self._prefill_seconds = prefill_seconds
-        self._text_s, self._media_s = render_s.labels("text"), render_s.labels("media")
+        self._text_s, self._media_s = render_s["text"], render_s["media"]
         self._averages: defaultdict[Group, Averages] = defaultdict(Averages)
         self._renders: dict[Hashable, Render] = {}
         self._endings: defaultdict[Group, dict[int, Render]] = defaultdict(dict)  # by last mark

@@ -17,7 +17,7 @@ from router.policy.pulls import plan_pulls
 from router.policy.queue import DEFAULT_MAX_HELD, Held, HeldQueue
 from router.policy.target import OVERHEAD_S, EngineReport, Estimates, Target, prefill_work
 from router.policy.warming import DRAIN_S, Warmer
-from router.protocol.prompt import Prompt
+from router.protocol.prompt import TOKEN_BYTES, Prompt
 
 __all__ = ["POLICIES", "Booking", "Dispatcher", "Offer", "QueueFullError"]
 
@@ -139,7 +139,7 @@ class Dispatcher:
     def loss_s(self, target: Target, now: float) -> float:
         """The prefill that it would take to replace what only this target holds."""
         live = self._warmer.prefixes.live(target.conversations, target.cache_tokens, now)
-        work = sum(prefill_work(one.shared_tokens, len(one)) for one in live)
+        work = sum([prefill_work(x.shared_tokens, len(x.tokens) // TOKEN_BYTES) for x in live])
         return work * self.estimates.pace.prefill
 
     def prefill_seconds(self, target: Target, tokens: int) -> float:

@@ -6,8 +6,8 @@ a prompt finds the one that it continues by trying its own marks, back from wher
 
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
 
+import msgspec
 from xxhash import xxh3_64_intdigest
 
 from router.protocol.prompt import TOKEN_BYTES, Layout, Prompt
@@ -27,8 +27,7 @@ USES_HALF_LIFE_S = 120.0
 HOT_USES = 2.5  # so three recent hits
 
 
-@dataclass(slots=True, eq=False)
-class Prefix:
+class Prefix(msgspec.Struct, eq=False):
     key: int
     group: Hashable
     tokens: bytes
@@ -85,6 +84,7 @@ class Prefixes:
     def __init__(self) -> None:
         self._conversations, self._shared = _Table(), _Table()
         self._pauses_s: deque[float] = deque(maxlen=PAUSES)
+        self._live_s: float | None = None  # by those, once it is asked for
 
     def note(self, prompt: Prompt, group: Hashable, best_tokens: int, now: float) -> Prefix | None:
         """Returns the prompt as a conversation, unless too little of it is plain token ids."""
@@ -103,6 +103,7 @@ class Prefixes:
             earlier, at = self._conversations.take(_key(tokens, at, seed)), _mark(at - 1)
         if earlier is not None and earlier.key != latest.key:
             self._pauses_s.append(now - earlier.used_at)
+            self._live_s = None
         elif (hit := min(best_tokens, length)) >= MIN_TOKENS:
             key = _key(tokens, _mark(hit), seed)
             shared = self._shared.take(key)
@@ -124,18 +125,20 @@ class Prefixes:
 
     def live(self, conversations: dict[int, Prefix], tokens: int, now: float) -> Iterator[Prefix]:
         """Those of a target that may go on, the latest first, as far as `tokens` can hold them."""
-        since = now - max(MIN_LIVE_S, max(self._pauses_s, default=0.0))
+        self._live_s = self._live_s or max([MIN_LIVE_S, *self._pauses_s])
+        since = now - self._live_s
         for one in reversed(conversations.values()):
             if tokens <= 0:
                 return
             if one.used_at >= since:
-                tokens -= len(one) - one.shared_tokens
+                tokens -= len(one.tokens) // TOKEN_BYTES - one.shared_tokens
                 yield one
 
 
 def _mark(tokens: int) -> int:
     """The last at or before this position."""
-    return tokens - tokens % max(MIN_TOKENS, 1 << max(0, tokens.bit_length() - MARK_BITS))
+    gap = (1 << tokens.bit_length()) >> MARK_BITS
+    return tokens - tokens % (gap if gap > MIN_TOKENS else MIN_TOKENS)
 
 
 def _key(tokens: bytes, mark: int, seed: int) -> int:

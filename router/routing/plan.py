@@ -168,7 +168,7 @@ class Plan:
             if rank.backend is not self.backend:
                 rank.health.blame(failed_at)
         if job.api and job.request.streamed:
-            self._stats.first_token_s.labels(self.backend.url).observe(now - job.trace.received_at)
+            self._stats.first_token_s[self.backend.url].observe(now - job.trace.received_at)
             self.booking.first_token(now)
             self._observer.made_room()
         self.booking.forecast.note_computed(now)

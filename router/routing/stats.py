@@ -5,18 +5,21 @@ Counts are plain numbers that a scrape reads, since a request touches a dozen of
 
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Mapping, MutableMapping, Sequence, Set
-from dataclasses import dataclass, field
-from itertools import product
+from collections.abc import Collection, Mapping, MutableMapping, Set
+from functools import partial
 from typing import Protocol
 
 import msgspec
-from prometheus_client import Histogram
+
+from router.histogram import Histogram
 
 DELAY_BUCKETS_S = [tenths / 10**digits for digits in (5, 4, 3, 2, 1) for tenths in (10, 25, 50)]
 WAIT_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120)
 RECENT_CHECKS, RECENT_REQUESTS = 32, 50
 DEPARTED = ""  # stands for all backends that have left, so that the totals never fall
+
+# A `Counter` takes three times as long to add to. But reading one of these adds a zero.
+Counts = defaultdict[str, int]
 
 
 class Decision(msgspec.Struct, gc=False):
@@ -54,8 +57,7 @@ class Decision(msgspec.Struct, gc=False):
         return "holds the longest prefix" if self.best_tokens else "by load, with nothing cached"
 
 
-@dataclass(slots=True)
-class Trace:
+class Trace(msgspec.Struct):
     """One request, for the log, the status page and spans."""
 
     id: str
@@ -64,7 +66,7 @@ class Trace:
     received_at: float = 0.0
     laid_out_at: float = 0.0
     tenant: str = ""
-    decisions: list[Decision] = field(default_factory=list)
+    decisions: list[Decision] = []
     status: int | None = None  # None if the client left before the end
     error: str | None = None
     span: object = None
@@ -87,20 +89,23 @@ class Tracer(Protocol):
 
 class BackendStats:
     def __init__(self) -> None:
-        self.outcomes: Counter[str] = Counter()
+        self.outcomes: Counts = defaultdict(int)
         # Requests and their tokens: of all that were served, and of those that reported a hit.
-        self.served: Counter[str] = Counter()
-        self.verified: Counter[str] = Counter()
-        self.checked: Counter[str] = Counter()  # by basis
-        self.matched: Counter[str] = Counter()
-        self.mismatches: Counter[str] = Counter()  # by cause
+        self.served: Counts = defaultdict(int)
+        self.verified: Counts = defaultdict(int)
+        self.checked: Counts = defaultdict(int)  # by basis
+        self.matched: Counts = defaultdict(int)
+        self.mismatches: Counts = defaultdict(int)  # by cause
         self.recent_causes: deque[str | None] = deque(maxlen=RECENT_CHECKS)
 
     @classmethod
     def sum_of(cls, every: Collection["BackendStats"]) -> "BackendStats":
         total = cls()
-        for name, one in product(("served", "verified", "checked", "matched", "mismatches"), every):
-            getattr(total, name).update(getattr(one, name))
+        for name in ("served", "verified", "checked", "matched", "mismatches"):
+            sums = getattr(total, name)
+            for one in every:
+                for key, count in getattr(one, name).items():
+                    sums[key] += count
         return total
 
 
@@ -108,35 +113,21 @@ class Stats:
     def __init__(self) -> None:
         self.backends: defaultdict[str, BackendStats] = defaultdict(BackendStats)
         self.recent: deque[Trace] = deque(maxlen=RECENT_REQUESTS)
-        self.requests: Counter[tuple[str, str]] = Counter()  # by API and basis
+        self.requests: defaultdict[tuple[str, str], int] = defaultdict(int)  # by API and basis
         self.refusals: Counter[str] = Counter()
         self.retries: Counter[str] = Counter()
         self.stages: Counter[tuple[str, str]] = Counter()  # by stage and outcome
         self.pulls: Counter[str] = Counter()  # by outcome, and their "tokens"
         self.warmed_tokens: Counter[str] = Counter()
         self.open_requests = 0
-        self.first_token_s = _histogram(
-            "ttft",
-            "From a streamed request's last byte to its first token, with render and queue.",
-            WAIT_BUCKETS_S,
-            "backend",
-        )
-        text = "From a request's last byte until it is ready to be routed, with render."
-        self.delay_s = _histogram("router_delay", text, DELAY_BUCKETS_S)
-        text = "Time held in the router, of the requests that were."
-        self.held_s = _histogram("queue_wait", text, WAIT_BUCKETS_S)
-        self.render_s = _histogram(
-            "render", "Time of a successful render.", DELAY_BUCKETS_S, "kind"
-        )
+        self.first_token_s = defaultdict[str, Histogram](partial(Histogram, WAIT_BUCKETS_S))
+        self.delay_s, self.held_s = Histogram(DELAY_BUCKETS_S), Histogram(WAIT_BUCKETS_S)
+        self.render_s = {kind: Histogram(DELAY_BUCKETS_S) for kind in ("text", "media")}
 
     def keep(self, urls: Set[str]) -> None:
         for url in self.backends.keys() - urls - {DEPARTED}:
             self.backends[DEPARTED] = BackendStats.sum_of(
                 [self.backends[DEPARTED], self.backends.pop(url)]
             )
-            self.first_token_s.labels(url)  # older libraries refuse to remove what is not there
-            self.first_token_s.remove(url)
-
-
-def _histogram(name: str, text: str, buckets: Sequence[float], *labels: str) -> Histogram:
-    return Histogram(f"warmroute_{name}_seconds", text, labels, buckets=buckets, registry=None)
+        for url in self.first_token_s.keys() - urls:
+            del self.first_token_s[url]

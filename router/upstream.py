@@ -84,6 +84,7 @@ class Connection(asyncio.Protocol):
             self._upload()
         while not self.status:
             await self._arrived()
+        self._arrival = None
 
     @property
     def is_read(self) -> bool:
@@ -99,7 +100,7 @@ class Connection(asyncio.Protocol):
                 self._sink = sink
                 await self._arrived()
         finally:
-            self._sink = None
+            self._sink = self._arrival = None
         piece = b"".join(self._unread)
         if self._unread_bytes > _READ_AHEAD_BYTES and not self._transport.is_closing():
             self._transport.resume_reading()
@@ -109,7 +110,9 @@ class Connection(asyncio.Protocol):
 
     def release(self) -> None:
         """Call it once. It drops an unfinished reply's connection, which aborts the generation."""
-        if self.is_read and self._is_reusable and not (self._unsent or self._origin.is_gone):
+        # A read that has yet to wake would take the next request's reply.
+        is_busy = self._unsent or self._arrival
+        if self.is_read and self._is_reusable and not (is_busy or self._origin.is_gone):
             self.idle_since = time.monotonic()
             self._origin.idle.append(self)
         else:
@@ -195,6 +198,10 @@ class Connection(asyncio.Protocol):
         self._upload()
 
     # What the parser calls.
+
+    def on_message_begin(self) -> None:
+        if self.status:  # a second reply to one request
+            raise ValueError
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # else it is a trailer

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import ctypes
 import io
 import json
@@ -12,14 +13,17 @@ from router import upstream
 from router.fleet.monitor import Intervals
 from tests.support.prompts import chat
 from tests.support.replies import answer, hang, stream
-from tests.support.waiting import eventually, in_background
+from tests.support.waiting import PATIENCE_S, eventually, in_background
 
 
 def connections(backend):
     return len({seen.request.protocol for seen in backend.seen()})
 
 
-async def test_one_connection_serves_request_after_request(start_backend, start_router):
+async def test_one_connection_serves_request_after_request(
+    start_backend, start_router, monkeypatch
+):
+    monkeypatch.setattr(upstream, "KEEP_ALIVE_S", 3600)  # the large body starts a process
     backend = await start_backend()
     router = await start_router(backend, intervals=Intervals(3600, 3600, 3600))
     for body in (chat(), chat(stream=True), chat()):
@@ -80,3 +84,63 @@ async def test_a_host_that_lost_power_is_told_from_an_engine_that_is_silent(
     assert (await silent).body == token
     assert await router.metric("retries_total") == 1
     await router.drained()
+
+
+def whole(body):
+    return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+
+
+@pytest.fixture
+async def ask(stack):
+    """Sends a request to a server that answers with the given bytes, whatever they are."""
+    client, answers = upstream.Upstream(), []
+
+    async def serve(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
+            while await reader.readuntil(b"\r\n\r\n"):
+                writer.write(answers.pop())
+
+    server = await stack.enter_async_context(await asyncio.start_server(serve, "127.0.0.1"))
+    stack.callback(client.keep)
+
+    async def ask(answer):
+        answers.append(answer)
+        port = server.sockets[0].getsockname()[1]
+        return await client.send(f"http://127.0.0.1:{port}", "GET", "/", {})
+
+    return ask
+
+
+async def read_all(reply):
+    pieces = []
+    try:
+        while piece := await reply.read():
+            pieces.append(piece)
+    finally:
+        reply.release()
+    return b"".join(pieces)
+
+
+@pytest.mark.parametrize("cut", [9, 30, None], ids=["in its status", "in a header", "whole"])
+async def test_a_reply_that_nobody_asked_for_reaches_nobody(ask, cut):
+    assert await read_all(await ask(whole(b"first") + whole(b"stray")[:cut])) == b"first"
+    assert await read_all(await ask(whole(b"second"))) == b"second"
+
+
+async def test_interim_replies_are_passed_over(ask):
+    interim = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nLink: <a>\r\n\r\n"
+    reply = await ask(interim + whole(b"final"))
+    assert (reply.status, "Link" in reply.headers, await read_all(reply)) == (200, False, b"final")
+
+
+async def test_a_connection_whose_reader_has_yet_to_wake_is_not_used_again(ask):
+    """A worker's client may leave in the very turn in which its reply ends."""
+    first = await ask(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
+    (reading,) = in_background([first.read()])
+    await asyncio.sleep(0)
+    first.data_received(b"0\r\n\r\n")
+    first.release()
+
+    async with asyncio.timeout(PATIENCE_S):
+        assert await read_all(await ask(whole(b"second"))) == b"second"
+    assert await reading == b""

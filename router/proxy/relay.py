@@ -208,6 +208,8 @@ class Relay(Relaying):
 
     async def fail(self, error: ApiError) -> int:
         client = self._client
+        if client.has_ended:  # in a worker, before the main process had heard of it
+            return client.status
         if self._sends_events and (self._last or b"\n\n").endswith((b"\n\n", b"\n\r\n")):
             number = int((_SEQUENCE_NUMBER.findall(self._last) or [-1])[-1]) + 1
             client.write(error.event(client.path, number))

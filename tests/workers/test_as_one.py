@@ -227,3 +227,24 @@ async def test_a_workers_chunks_count_as_the_engines_progress(start_backend, sta
         rank.health.has_progressed = False
         gate.set()
         await eventually(lambda: rank.health.has_progressed)
+
+
+async def test_nothing_follows_a_reply_that_ended_just_as_it_was_called_back(
+    start_backend, start_router, monkeypatch
+):
+    backend, run = await start_backend(), RemoteRelay.run
+
+    async def called_back_before_it_hears(self, *arguments):
+        await run(self, *arguments)
+        (waiter,) = router.inside.proxy.fleet.ranks[0].health._waiting
+        waiter.call_back()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(RemoteRelay, "run", called_back_before_it_hears)
+    backend.script("generate", stream(TOKEN))
+    router = await start_router(backend)
+    async with raw.connection(router, raw.request(chat(stream=True))) as (reader, writer):
+        await reader.readuntil(b"\r\n0\r\n\r\n")
+        writer.write(raw.head("/health", "GET"))
+        assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
+    await router.drained()

@@ -15,7 +15,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from email.utils import formatdate
 
 from router.client import Response
-from router.log import Warnings, log_bug
+from router.log import Warnings, log_bug, request_id
 from router.protocol.errors import ApiError
 from router.proxy.acceptor import PAUSE_S, Acceptor, Take, accept, listen
 from router.proxy.connection import Connection
@@ -180,6 +180,7 @@ class Listener:
         return ApiError(429, "too_many_connections", message).with_header("Retry-After", 1)
 
     async def _answer(self, exchange: Exchange) -> None:
+        request_id.set(None)  # a connection's requests share its task
         try:
             # Probes, and engines that fetch a picture, need no backend.
             if exchange.method == "POST" or exchange.path.startswith("/v1/"):

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from router.log import request_id
+from router.proxy import server
 from tests.support import raw
 from tests.support.prompts import CHAT, chat
 from tests.support.replies import answer
@@ -93,3 +95,14 @@ async def test_a_client_that_sends_its_whole_body_first_still_reads_its_refusal(
         await writer.drain()
         assert (await raw.read_reply(reader)).status == 413
         assert await reader.read() == b""
+
+
+async def test_a_request_does_not_log_under_the_id_of_the_one_before(
+    start_backend, start_router, monkeypatch
+):
+    ids = []
+    monkeypatch.setattr(server, "route_of", lambda path: ids.append(request_id.get()) or path)
+    router = await start_router(await start_backend())
+    async with raw.connection(router, raw.request(chat()) + HEALTH) as (reader, _):
+        assert [(await raw.read_reply(reader)).status for _ in range(2)] == [200, 200]
+    assert not ids[-1]

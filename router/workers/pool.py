@@ -23,6 +23,7 @@ from router.workers.link import Link, hand_over, take_over
 from router.workers.remote import Clients, Handle
 
 PULSE_S, MISSED_PULSES = 1.0, 30  # after which a worker counts as hung
+LATE_PULSES = 3  # after which new connections go to the others
 RESTART_PAUSE_S = 1.0  # after a start that failed
 STOP_S = 5.0
 
@@ -104,6 +105,8 @@ class Pool:
         self._unplaced = accepted
         for _ in range(len(self.workers)):
             self.workers.rotate(-1)
+            if self.workers[-1].missed_pulses >= LATE_PULSES:
+                continue
             with contextlib.suppress(OSError):  # it has many waiting, or has just ended
                 hand_over(self.workers[-1].channel, accepted)
                 self._unplaced = None

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import trustme
 
-from router.workers.pool import MISSED_PULSES
+from router.workers.pool import LATE_PULSES, MISSED_PULSES
 from tests.cli.conftest import serving, start_process  # noqa: F401
 from tests.support import raw
 from tests.support.prompts import chat
 from tests.support.replies import stream
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, more_probes
 
 TOKEN, LAST_CHUNK = b"data: {}\n\n", b"0\r\n\r\n"
 
@@ -37,13 +37,17 @@ async def test_a_worker_that_dies_or_hangs_costs_its_own_streams_and_is_replaced
 
     if fate == signal.SIGSTOP:
         await eventually(lambda: doomed.missed_pulses)
+        doomed.missed_pulses = LATE_PULSES
+        for _ in range(2):  # so that one would be its turn
+            assert (await raw.exchange(router, raw.head("/health", "GET"))).status == 200
         doomed.missed_pulses = MISSED_PULSES
     assert LAST_CHUNK not in await readers[0].read()
     await eventually(lambda: router.metric("in_flight"), 1)
     await eventually(backend.open, 1)
     finish.set()
     assert TOKEN in await readers[1].readuntil(LAST_CHUNK)
-    await eventually(lambda: len(workers) == 2 and doomed not in workers)
+    while len(workers) < 2 or doomed in workers:  # a start can outlast `eventually`
+        await more_probes(backend)
     for _ in range(2):
         assert (await raw.exchange(router, raw.request(chat()))).status == 200
     await router.drained()

@@ -144,6 +144,8 @@ class BackendCache:
 
     @property
     def is_exact(self) -> bool:
+        if not self.side_groups:
+            return self.has_events
         size, groups = self.geometry.block_tokens, self.side_groups.values()
         return self.follows_events and all(group.has_exact_rule(size) for group in groups)
 

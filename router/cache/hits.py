@@ -43,8 +43,9 @@ _Holder = tuple[Tier, BlockTable, bytes]
 
 def readable_blocks(prompt: Prompt, geometry: Geometry) -> int:
     """An engine computes at least the last token, since it needs that one's logits."""
-    before_last = max(0, prompt.total_tokens - 1) // geometry.block_tokens
-    return min(geometry.full_blocks(prompt.known_tokens), before_last)
+    size, lookahead = geometry
+    tokens = min(prompt.known_tokens - lookahead, prompt.total_tokens - 1)
+    return tokens // size if tokens > 0 else 0
 
 
 def full_hit(cache: BackendCache, prompt: Prompt, found: TreeMatch, moment: int = 0) -> Hit:

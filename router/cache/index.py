@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from router.cache.backend import EVENT_TRAIL_S, MAX_IN_FLIGHT, BackendCache
 from router.cache.changes import ForgottenError
-from router.cache.claims import Claim
+from router.cache.claims import Claim, storing
 from router.cache.hits import MISS, Hit, full_hit, readable_blocks, with_pull
 from router.cache.keys import Geometry, layout_key
 from router.cache.orphans import KEEP_ORPHANS_S
@@ -30,7 +30,7 @@ class CacheIndex:
         return BackendCache(self._shared)
 
     def match(self, prompt: Prompt, caches: Iterable[BackendCache], now: float) -> list[Hit]:
-        if self._trailing:
+        if self._trailing and self._trailing[0][0] <= now:
             self.expire(now)
         return self._hits(prompt, caches, 0)
 
@@ -282,7 +282,7 @@ class Forecast:
         prompt, hit = self.prediction
         blocks = hit.tokens // self._cache.geometry.block_tokens
         is_loaded = hit.tokens > hit.gpu_tokens + hit.pending_tokens
-        for one in self._shrunk(self._holdings):
+        for one in self._holdings:
             if one.removed_at > self._version and one.run.depth + one.removed_from < blocks:
                 return False
             if one.unmarked_at > self._version and is_loaded and one.run.depth < blocks:
@@ -295,27 +295,27 @@ class Forecast:
         """Whether a request that was sent before it, and not announced, may change its hit."""
         if not self._earlier:
             return False
-        claim, hit = self._claim, self.prediction.hit
-        found = len(self._earlier) == MAX_IN_FLIGHT  # so there may have been more
-        after_all, after_sure = self._next_block(hit.tokens), None
+        claim, hit, heard_until_s = self._claim, self.prediction.hit, self._heard_until_s
+        others, rivals = [one for one in self._earlier if one.done_s > heard_until_s], []
         if hit.pending_tokens:
-            after_sure = self._next_block(hit.tokens - hit.pending_tokens)
-        for other in self._earlier:
-            went_first = other.is_computed and other.done_s <= claim.sent_s
-            block = after_all if went_first or not hit.pending_tokens else after_sure
-            if block and other.done_s > self._heard_until_s and other.may_store(*block):
-                found = True
-                if other.prompt.exact:  # else its layout may yet come, and show otherwise
-                    claim.is_raced = True
-                    other.is_raced |= other.done_s > claim.sent_s
-        return found
+            went_first = [one for one in others if one.is_computed and one.done_s <= claim.sent_s]
+            if block := self._next_block(hit.tokens - hit.pending_tokens):
+                rivals = storing(set(others).difference(went_first), *block)
+            others = went_first
+        if others and (block := self._next_block(hit.tokens)):
+            rivals += storing(others, *block)
+        for other in rivals:
+            if other.prompt.exact:  # else its layout may yet come, and show otherwise
+                claim.is_raced = True
+                other.is_raced |= other.done_s > claim.sent_s
+        return bool(rivals) or len(self._earlier) == MAX_IN_FLIGHT  # there may have been more
 
     def _races_later(self) -> bool:
         """Whether a request that was sent after it may have got in first, and added to its hit."""
         others = self._later
         if not (others and (block := self._next_block(self.prediction.hit.tokens))):
             return False
-        return len(others) == MAX_IN_FLIGHT or any(other.may_store(*block) for other in others)
+        return len(others) == MAX_IN_FLIGHT or bool(storing(others, *block))
 
     def _next_block(self, tokens: int) -> tuple[memoryview, int, Geometry] | None:
         """The key up to the block after `tokens`, if storing that would add to the hit."""
@@ -324,7 +324,7 @@ class Forecast:
         is_loadable = self._cache.cpu.loads_last_block or self._pull is not None
         if blocks > readable_blocks(prompt, geometry) + is_loadable:
             return None
-        if blocks > geometry.full_blocks(prompt.known_tokens):
+        if is_loadable and blocks > geometry.full_blocks(prompt.known_tokens):
             return None
         key = memoryview(layout_key(prompt.layout, geometry))
         return key[: blocks * geometry.block_tokens * TOKEN_BYTES], blocks, geometry
@@ -350,9 +350,10 @@ class Forecast:
         if actual == hit.tokens and not self._claim.is_raced:
             if self._pull:
                 self._pull.note_done()
-            for tier, epoch in zip(cache.tiers, self._doubted, strict=True):
-                if epoch and not self._pull:
-                    tier.note_kept(epoch)
+            elif any(self._doubted):
+                for tier, epoch in zip(cache.tiers, self._doubted, strict=True):
+                    if epoch:
+                        tier.note_kept(epoch)
         if cache.cpu.is_complete:
             return
         # An engine offers its tier the whole of a prompt, or the rest after what it has loaded.

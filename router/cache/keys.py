@@ -31,7 +31,8 @@ class Geometry(NamedTuple):
     lookahead_tokens: int = 0
 
     def full_blocks(self, tokens: int) -> int:
-        return max(0, tokens - self.lookahead_tokens) // self.block_tokens
+        tokens -= self.lookahead_tokens
+        return tokens // self.block_tokens if tokens > 0 else 0
 
 
 def layout_key(layout: Layout, geometry: Geometry) -> bytes:

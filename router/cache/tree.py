@@ -9,7 +9,6 @@ hidden from the collector, refer to nothing that is not, and have their cycles b
 """
 
 from bisect import bisect_right
-from dataclasses import dataclass, field
 
 import msgspec
 
@@ -96,6 +95,8 @@ def path_from(path: Path, block: int) -> Path:
     """From the run that has this block. Empty if the path ends before it."""
     if not path or block >= path[-1][0].depth + path[-1][2]:
         return []
+    if block >= path[-1][0].depth:
+        return path[-1:]
     return path[bisect_right(path, block, key=_depth) - 1 :]
 
 
@@ -103,16 +104,15 @@ def _depth(step: tuple[Run, int, int]) -> int:
     return step[0].depth
 
 
-@dataclass(slots=True)
-class TreeMatch:
+class TreeMatch(msgspec.Struct):
     """By owner, how many of a prompt's leading blocks are on the GPU, and how many claimed."""
 
     path: Path
-    held: dict[Owner, int] = field(default_factory=dict)
-    claimed: dict[Owner, int] = field(default_factory=dict)
+    held: dict[Owner, int] = {}
+    claimed: dict[Owner, int] = {}
     # The longest claimed prompt that this one covers.
-    claimed_whole: dict[Owner, int] = field(default_factory=dict)
-    goes_on: set[Owner] = field(default_factory=set)  # a claim or a tier may continue their hits
+    claimed_whole: dict[Owner, int] = {}
+    goes_on: set[Owner] = set()  # a claim or a tier may continue their hits
 
     def add_claims(self, run: Run, end: int) -> None:
         for stake in run.stakes:
@@ -167,6 +167,7 @@ class PrefixTree:
         # A request is matched, claimed and matched again in one go.
         self._last_key = b""
         self._last_path: Path = []
+        self._last_blocks: int | None = None  # that it was for, until the tree changes
 
     def __del__(self) -> None:
         runs = [self.root]
@@ -179,6 +180,8 @@ class PrefixTree:
     def path_of(self, key: bytes, blocks: int, grow: bool = False) -> Path:
         """Of a prompt's leading blocks, as far as they go. `grow` adds what is missing."""
         path = self._last_path
+        if key is self._last_key and blocks == self._last_blocks and not grow:
+            return path
         if key is not self._last_key or not path or not blocks:
             path = self.walk(key, blocks, self.root, 0, grow)
         elif rest := path_from(path, blocks - 1):
@@ -191,13 +194,15 @@ class PrefixTree:
                 path = [*path[:-1], (run, 0, more[0][2]), *more[1:]]
             elif more:
                 path = path + more
-        self._last_key, self._last_path = key, path
+        self._last_key, self._last_path, self._last_blocks = key, path, blocks
         return path
 
     def walk(
         self, key: bytes, blocks: int, run: Run, begin: int, grow: bool, done: int = 0
     ) -> Path:
         """Follows the key's blocks from `done` to `blocks`, starting at a position in a run."""
+        if grow:
+            self._last_blocks = None
         width = self.width
         path: Path = []
         offset, stop = done * width, blocks * width
@@ -243,6 +248,7 @@ class PrefixTree:
         if size + len(key) > self._run_blocks * self.width:
             return False
         run.content += key
+        self._last_blocks = None
         return True
 
     def _shared_blocks(self, run: Run, begin: int, key: bytes, offset: int, stop: int) -> int:
@@ -279,7 +285,7 @@ class PrefixTree:
                     return
             needed = max([needed, *run.branches, *[stake.end for stake in run.stakes]])
             if needed < blocks:
-                self._last_path = []
+                self._last_path, self._last_blocks = [], None
             if needed:
                 del run.content[needed * self.width :]
                 return

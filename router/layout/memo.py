@@ -4,10 +4,12 @@ What they do not cover is estimated from the averages of earlier renders.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import repeat
-from operator import mod, setitem
+from itertools import compress, count, repeat
+from operator import contains, mod, setitem
+
+import msgspec
 
 from router.protocol.prompt import TOKEN_BYTES, Layout, Outline, Prompt
 
@@ -28,8 +30,7 @@ _TEXT_BYTES_PER_UNIT = 8192
 _MIN_TYPICAL_BYTES = 256
 
 
-@dataclass(slots=True, eq=False)
-class Entry:
+class Entry(msgspec.Struct, eq=False):
     prompt: Prompt
     expires_at: float  # after which it is only an estimate
     digests: list[int]
@@ -53,8 +54,7 @@ class Entry:
         return start[1] + int(share * (stop[1] - start[1]))
 
 
-@dataclass(frozen=True, slots=True)
-class Overlap:
+class Overlap(msgspec.Struct, frozen=True):
     """The start that a request shares with a known one."""
 
     layout: Layout
@@ -89,18 +89,17 @@ class Memo:
         return entry.prompt
 
     def overlap(self, group: Hashable, outline: Outline) -> Overlap | None:
-        shards, digests = self._marks.get(group), outline.digests
-        if shards is None:
+        if group not in self._marks:
             return None
-        for mark in reversed(range(len(digests))):
-            digest = digests[mark]
-            if entry := shards[digest % _SHARDS].get(digest):
-                layout = entry.prompt.layout
-                text_bytes, items = outline.positions[mark]
-                is_whole = mark + 1 == len(entry.digests)
-                tokens = len(layout) if is_whole else entry.tokens_before(text_bytes, items)
-                return Overlap(layout, tokens, text_bytes, items, is_whole)
-        return None
+        digests, backwards = outline.digests, outline.digests[::-1]
+        are_known = map(contains, self._shards(group, backwards), backwards)
+        if (mark := next(compress(count(len(digests) - 1, -1), are_known), None)) is None:
+            return None
+        entry = self._marks[group][digests[mark] % _SHARDS][digests[mark]]
+        layout, (text_bytes, items) = entry.prompt.layout, outline.positions[mark]
+        is_whole = mark + 1 == len(entry.digests)
+        tokens = len(layout) if is_whole else entry.tokens_before(text_bytes, items)
+        return Overlap(layout, tokens, text_bytes, items, is_whole)
 
     def put(
         self, group: Hashable, key: int, outline: Outline, layout: Layout, expires_at: float
@@ -108,16 +107,16 @@ class Memo:
         self.forget(group, key)
         # A batch's outline runs through all its prompts, while its layout is only one of them.
         digests = [] if layout.sibling_tokens else outline.digests
-        # The index keeps its own spelling of the tokens with the layout.
-        size = sum(2 * len(one.tokens) + _ENTRY_BYTES for one in (layout, *layout.siblings))
-        size += _MARK_BYTES * len(digests) + _MEDIA_BYTES * len(outline.media_at)
+        size = _MARK_BYTES * len(digests) + _MEDIA_BYTES * len(outline.media_at)
+        for one in (layout, *layout.siblings):
+            size += 2 * len(one.tokens) + _ENTRY_BYTES  # the index keeps its own spelling there
         entry = Entry(
             Prompt.whole(layout), expires_at, digests, outline.text_bytes, outline.media_at, size
         )
         self._entries[group, key] = entry
         if group not in self._marks:
             self._marks[group] = [{} for _ in range(_SHARDS)]
-        shards = map(self._marks[group].__getitem__, map(mod, digests, repeat(_SHARDS)))
+        shards = self._shards(group, digests)
         deque(map(setitem, shards, digests, repeat(entry)), maxlen=0)  # a loop that runs in C
         self.size_bytes += size
         while self.size_bytes > self._max_bytes:
@@ -133,6 +132,9 @@ class Memo:
                     del marks[digest]
                     if not marks:
                         marks.clear()  # frees the table, since its group may have left for good
+
+    def _shards(self, group: Hashable, digests: list[int]) -> Iterator[dict[int, Entry]]:
+        return map(self._marks[group].__getitem__, map(mod, digests, repeat(_SHARDS)))
 
 
 @dataclass(slots=True)
@@ -165,7 +167,7 @@ class Averages:
         # It falls by halves, since a cold server is slow, and rises slowly, since bursts queue.
         usual_s = self.unit_s.get(items > 0, unit_s)
         self.unit_s[items > 0] = usual_s + (unit_s - usual_s) * (_RATE if unit_s > usual_s else 0.5)
-        media_tokens = sum(item.length for item in layout.media)
+        media_tokens = sum(item.length for item in layout.media) if layout.media else 0
         if items:
             self.tokens_per_item += _RATE * (media_tokens / items - self.tokens_per_item)
         if outline.text_bytes >= _MIN_TYPICAL_BYTES:

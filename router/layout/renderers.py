@@ -73,8 +73,7 @@ async def fetch_layout(
         return status, b""
 
 
-@dataclass(slots=True)
-class RenderJob:
+class RenderJob(msgspec.Struct):
     api: Api
     request: Request
     body: Sequence[bytes]
@@ -197,7 +196,7 @@ class Renderers:
         slot = min(slots, key=lambda one: (one[0] is avoid, one[1].media.load > 0, one[2].load))
         if slot[2].load >= slot[2].slots / 2:
             slot = min(slots, key=lambda one: one[2].load)
-        return slot if slot[2].load < urgency.value * slot[2].slots else "busy"
+        return slot if slot[2].load < urgency * slot[2].slots else "busy"
 
     def _serving(self, replicas: Replicas) -> list[Backend]:
         group, engine = replicas.group, replicas.backends[0].engine
@@ -256,8 +255,9 @@ class Render:
         self._lane.load -= 1
         self._renderers.tasks.remove(task)
         # Until it is asked, a task keeps its cancellation, whose frames refer to this and the body.
-        with contextlib.suppress(asyncio.CancelledError):
-            task.result()
+        if task.cancelled():
+            with contextlib.suppress(asyncio.CancelledError):
+                task.result()
 
     def when_done(self, callback: Callable[[Layout | str], None]) -> None:
         """With the layout, or one of FAILURES."""
@@ -280,8 +280,12 @@ class Render:
             self._strike()
         return self.task.result() if self.task.done() and not self.task.cancelled() else "timeout"
 
-    def blame_if_rejected(self, result: Layout | str) -> None:
+    def blame_if_rejected(self) -> None:
         """For a request that an engine has served, so that the client was not at fault."""
+        if self._refused_with or not self.task.done():
+            self.when_done(self._blame)
+
+    def _blame(self, result: Layout | str) -> None:
         if result == "rejected" and not self.is_excused:
             self._note_level("content")
             self._state.wrong_refusals, self._state.successes = self._state.wrong_refusals + 1, 0

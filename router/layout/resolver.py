@@ -21,9 +21,9 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import cast
 
+import msgspec
 from cachetools import LRUCache
 
 from router.cache.index import CacheIndex
@@ -64,8 +64,7 @@ SLOW_TOKEN_S = 0.1
 LONGEST_LAG_S = 30.0
 
 
-@dataclass(slots=True)
-class Lookup:
+class Lookup(msgspec.Struct):
     """What is known of a request in one group, and what is left to do after its dispatch."""
 
     prompt: Prompt
@@ -165,7 +164,8 @@ class Resolver:
                 sampled = self._is_sampled(now)
                 return Lookup(prompt, "memo", wants_render=sampled, may_render=sampled)
         outline, has_choice = request.outline(), bool(self._prefill_seconds and route.ranks[1:])
-        job.has_new_urls = not all(map(self._fetched.get, _urls_of(job)))
+        urls = _urls_of(job) if outline.media_urls else ()
+        job.has_new_urls = not all(map(self._fetched.get, urls))
         lookup = self._estimate(group, outline, request.key)
         if lookup.source == "skipped" and has_choice and (earlier := self._extended(group, job)):
             await earlier.wait(_deadline_s(self._averages[group], outline))
@@ -198,7 +198,7 @@ class Resolver:
         endings = self._endings[group]
         if not endings or (group, job.request.key) in self._renders:
             return None
-        return next((endings[end] for end in endings.keys() & job.request.outline().digests), None)
+        return next(map(endings.get, endings.keys() & job.request.outline().digests), None)
 
     def _is_worth_waiting(self, job: RenderJob, replicas: Replicas, lookup: Lookup) -> bool:
         """Also notes whether the request wants a render behind it."""
@@ -291,17 +291,18 @@ class Resolver:
         """How much of what the guess did not know one of the ranks holds."""
         # From the true fork, or the estimate's own error would pass for a gain.
         shared, whole = shared_tokens(guess.layout, layout), Prompt.whole(layout)
-        guess = Prompt(layout, shared, len(layout), False)
         caches, now = [rank.cache for rank in ranks], time.monotonic()
-        known, found = (self._index.match(prompt, caches, now) for prompt in (guess, whole))
-        gained = 0.0
-        for rank, part, full in zip(ranks, known, found, strict=True):
-            encoded_tokens = sum(
+        gains: list[float] = [hit.tokens for hit in self._index.match(whole, caches, now)]
+        for at, rank in enumerate(ranks) if layout.media else ():
+            gains[at] += ENCODER_SHARE * sum(
                 item.length
                 for item in layout.media
-                if item.offset >= max(full.tokens, shared) and item.identifier in rank.encoder
+                if item.offset >= max(gains[at], shared) and item.identifier in rank.encoder
             )
-            gained = max(gained, full.tokens - part.tokens + ENCODER_SHARE * encoded_tokens)
+        if shared and any(gains):
+            known = self._index.match(Prompt(layout, shared, len(layout), False), caches, now)
+            gains = [gain - hit.tokens for gain, hit in zip(gains, known, strict=True)]
+        gained = max(0.0, *gains)
         return min(1.0, gained / max(1, whole.total_tokens - shared))
 
 
@@ -351,10 +352,13 @@ class FollowUp:
         cache = self._rank.cache
         return self._lookup.may_render and (cache.missed_events or bool(cache.orphans))
 
+    @property
+    def _is_needed(self) -> bool:
+        return bool(self._rank.cache.orphans) and not self._lookup.prompt.exact
+
     def look(self, may_start: bool = True) -> None:
         lookup, job, behind = self._lookup, self._job, self._resolver.behind
-        is_needed = bool(self._rank.cache.orphans) and not lookup.prompt.exact
-        if job and may_start and lookup.may_render and (is_needed or lookup.wants_render):
+        if job and may_start and lookup.may_render and (lookup.wants_render or self._is_needed):
             render = self._resolver.start_render(
                 job, self._replicas, lookup, Urgency.OPTIONAL, self._rank.backend
             )
@@ -366,11 +370,8 @@ class FollowUp:
                 lookup.was_shed = True
             else:
                 lookup.render, lookup.may_render = render, False
-                render.is_excused = bool(job.request.outline().media_urls)
-                failed = "url_failed" if render.is_excused else "failed"
-                render.when_done(
-                    lambda got: behind.update([failed if type(got) is str else "done"])
-                )
+                render.is_excused = bool(self._outline.media_urls)
+                render.when_done(self._count)
         if lookup.render and not self._is_following:
             self._is_following = lookup.render.has_followers = True
             lookup.render.sent_to.append(self._rank)
@@ -381,18 +382,20 @@ class FollowUp:
     ) -> None:
         """From the first token, for as long as the request's events may yet call for a render."""
         self.look()
-        rank = self._rank
-        # If the prompt filled no new block, the output has to fill one.
-        due_s = LAST_LOOK_S + SLOW_TOKEN_S * rank.cache.geometry.block_tokens
-        due_s += min(rank.stream.lag_s, LONGEST_LAG_S)
-        are_unread = rank.stream.state == "replaying" or waited_s < due_s
-        if self._needs_body and are_unread and not is_in_the_way():
+        if self._needs_body and self._has_unread_events(waited_s) and not is_in_the_way():
             self._timer = asyncio.get_running_loop().call_later(
                 LOOK_EVERY_S, self.keep_body, is_in_the_way, release, waited_s + LOOK_EVERY_S
             )
         else:
             self._job = self._timer = None
             release()
+
+    def _has_unread_events(self, waited_s: float) -> bool:
+        rank = self._rank
+        # If the prompt filled no new block, the output has to fill one.
+        due_s = LAST_LOOK_S + SLOW_TOKEN_S * rank.cache.geometry.block_tokens
+        due_s += min(rank.stream.lag_s, LONGEST_LAG_S)
+        return rank.stream.state == "replaying" or waited_s < due_s
 
     def close(self, served: bool) -> None:
         if self._timer:
@@ -404,6 +407,10 @@ class FollowUp:
         """It gets no layout after all, so its next turn can find it only by that."""
         content = self._resolver.contents.prompt(self._replicas.group, self._outline, 0)
         self._rank.content_cache.remember(content.layout)
+
+    def _count(self, layout: Layout | str) -> None:
+        failed = "url_failed" if self._outline.media_urls else "failed"
+        self._resolver.behind[failed if isinstance(layout, str) else "done"] += 1
 
     def _settle(self, layout: Layout | str) -> None:
         if isinstance(layout, str):

@@ -127,8 +127,9 @@ class Booking:
         self._starting, self._queued_tokens = False, 0
 
     def _queued_work(self, now: float) -> float:
-        pace = self._estimates.pace.prefill * self.target.slowdown.at(now)
-        return max(0.0, self.target.prefilled_at - now) / pace
+        if (left_s := self.target.prefilled_at - now) <= 0:
+            return 0.0
+        return left_s / (self._estimates.pace.prefill * self.target.slowdown.at(now))
 
     def _learn(self, usage: Usage | None, now: float) -> None:
         estimates, target, cost = self._estimates, self.target, self._cost

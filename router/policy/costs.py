@@ -21,6 +21,8 @@ which therefore gathers no credit and stays where it is.
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import filterfalse
+from operator import attrgetter
 
 import msgspec
 from xxhash import xxh3_64_intdigest
@@ -66,12 +68,15 @@ UNUSED_ROUNDS = 8  # chance leaves a target out for this long once in 3,000 time
 MAX_PREFIXES = 8192  # a few MB
 
 TERMS = "queue", "transfer", "prefill", "encode", "memory", "decode", "others", "eviction", "rent"
+_EVICTION_S, _DECODE_S = attrgetter("eviction_s"), attrgetter("decode_s")
+_TOKENS = attrgetter("tokens")
 
 
 class Cost(msgspec.Struct, gc=False):
     target: Target
     prompt: Prompt
     hit: Hit
+    held_tokens: int  # the hit without its pull
     pull: Pull
     prefill_work: float
     encode_work: float
@@ -85,11 +90,6 @@ class Cost(msgspec.Struct, gc=False):
     others_s: float
     eviction_s: float
     rent_s: float = 0.0
-
-    @property
-    def held_tokens(self) -> int:
-        """The hit without its pull."""
-        return self.hit.tokens - self.hit.pulled_tokens
 
     @property
     def terms(self) -> dict[str, float]:
@@ -124,7 +124,7 @@ def price(
     now: float,
 ) -> list[Cost]:
     prefill_pace, encode_pace, decode_pace = estimates.pace[:3]
-    tokens, best_tokens = prompt.total_tokens, max([hit.tokens for hit in hits])
+    tokens, best_tokens = prompt.total_tokens, max(map(_TOKENS, hits))
     output_tokens = estimates.output_tokens if demand.generates else 1
     if demand.max_output_tokens and 0 < demand.max_output_tokens < output_tokens:
         output_tokens = demand.max_output_tokens
@@ -182,7 +182,8 @@ def price(
             is_full = target.cache.tier_capacity_blocks is not None
             eviction_s = copied * pace * (PULL_EVICTION if is_full else ROOMY_PULL_EVICTION)
         terms = queue_s, transfer_s, prefill_s, encode_s, memory_s, decode_s, others_s, eviction_s
-        costs.append(Cost(target, prompt, hit, pull, prefill, encode, sum(terms), *terms))
+        own = hit.tokens - hit.pulled_tokens
+        costs.append(Cost(target, prompt, hit, own, pull, prefill, encode, sum(terms), *terms))
     return costs
 
 
@@ -195,9 +196,9 @@ class CopyCredits:
         self._round = 0.0
 
     def apply(self, costs: Sequence[Cost]) -> None:
-        if not (copies := [cost for cost in costs if cost.eviction_s]):
+        if not (copies := list(filter(_EVICTION_S, costs))):
             return
-        holder = next(cost for cost in costs if not cost.eviction_s)
+        holder = next(filterfalse(_EVICTION_S, costs))
         held = holder.held_tokens
         credit_s = self._credit_s(_hash(holder, held))
         # Credit goes to the cheapest copy, which is never that of a target that lacks even the
@@ -219,13 +220,13 @@ class CopyCredits:
 
     def record(self, costs: Sequence[Cost], chosen: Cost) -> None:
         self._round += 1 / len(costs)
-        if not (copies := [cost for cost in costs if cost.eviction_s]):
+        if not (copies := list(filter(_EVICTION_S, costs))):
             return
-        holder = next(cost for cost in costs if not cost.eviction_s)
+        holder = next(filterfalse(_EVICTION_S, costs))
         key, credit_s = _hash(holder, holder.held_tokens), 0.0
         if not chosen.eviction_s:
             # Against the mean, since the target that is idlest just now will not stay so.
-            mean_s = sum([cost.decode_s for cost in costs]) / len(costs)
+            mean_s = sum(map(_DECODE_S, costs)) / len(costs)
             credit_s = self._credit_s(key) + LOSS_WEIGHT * (chosen.decode_s - mean_s)
         identity = holder.prompt.request_key or _hash(holder, holder.prompt.total_tokens)
         is_repeat = identity == self._credits.pop(key, (0.0, 0.0, 0))[2]

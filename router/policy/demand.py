@@ -1,15 +1,15 @@
 """A request, as the policy sees it."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+
+import msgspec
 
 from router.policy.target import Target
 from router.protocol.batch import MAX_SEQUENCES
 from router.protocol.prompt import Prompt
 
 
-@dataclass(slots=True, eq=False)
-class Demand:
+class Demand(msgspec.Struct, eq=False):
     candidates: Sequence[Target]
     prompts: Mapping[Hashable, Prompt]  # by `Target.group`
     tenant: str = ""

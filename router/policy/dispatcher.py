@@ -6,6 +6,8 @@ A request whose cheapest target is busy is held instead, and priced again when s
 import math
 from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress, groupby
+from operator import attrgetter
 
 from router.cache.index import CacheIndex, Forecast, Hit
 from router.policy import scaling
@@ -28,6 +30,10 @@ MAX_SHARED_HOLD_S = 5.0  # where others queue in the engine, a held request is l
 RESCAN_S, MAX_PASSED_OVER = 0.05, 16
 MAX_RETRY_AFTER_S = 60  # OpenAI's clients ignore a longer one
 TIE_S = 1e-9  # closer costs differ by rounding, and their targets take turns
+
+# With these, the loops over all candidates run in C.
+_GROUP, _TOTAL_S = attrgetter("group"), attrgetter("total_s")
+_HIT_TOKENS, _PASSED_OVER = attrgetter("hit.tokens"), attrgetter("target.passed_over")
 
 Released = tuple[Demand, "Booking | None"]
 
@@ -152,8 +158,8 @@ class Dispatcher:
 
     def _price(self, demand: Demand, targets: Sequence[Target], now: float) -> list[Cost]:
         groups: dict[Hashable, list[Target]] = {}
-        for target in targets:
-            groups.setdefault(target.group, []).append(target)
+        for group, alike in groupby(targets, _GROUP):
+            groups.setdefault(group, []).extend(alike)
         costs = []
         for group, members in groups.items():
             prompt = demand.prompts.get(group) or demand.prompt_for(group)
@@ -186,20 +192,25 @@ class Dispatcher:
         return chosen
 
     def _cheapest(self, costs: Sequence[Cost]) -> Cost:
-        scores = [one.total_s if self._by_cost else sum(self._terms(one).values()) for one in costs]
+        scores = list(map(_TOTAL_S if self._by_cost else self._load, costs))
         limit = min(scores) + TIE_S
-        tied = [cost for cost, score in zip(costs, scores, strict=True) if score <= limit]
-        return max(tied, key=lambda cost: cost.target.passed_over)
+        return max(compress(costs, map(limit.__ge__, scores)), key=_PASSED_OVER)
+
+    def _load(self, cost: Cost) -> float:
+        return sum(self._terms(cost).values())
 
     def _book(self, demand: Demand, costs: Sequence[Cost], chosen: Cost, now: float) -> Booking:
+        target, group, shared = chosen.target, [], 0
         for cost in costs:
             cost.target.passed_over += 1
-        chosen.target.passed_over = 0
-        group = [cost for cost in costs if cost.target.group == chosen.target.group]
+            if cost.target.group == target.group:
+                group.append(cost)
+                if cost.held_tokens > shared and cost is not chosen:
+                    shared = cost.held_tokens
+        target.passed_over = 0
         self._credits.record(group, chosen)
-        booking = self._enter(demand, chosen, max([cost.hit.tokens for cost in costs]), now)
+        booking = self._enter(demand, chosen, max(map(_HIT_TOKENS, costs)), now)
         if self._by_cost and demand.generates and chosen.prompt.total_tokens >= MIN_TOKENS:
-            shared = max([cost.held_tokens for cost in group if cost is not chosen], default=0)
             self._warmer.note(booking, shared, now)
         return booking
 
@@ -208,7 +219,8 @@ class Dispatcher:
         if chosen.pull.source:  # it was priced with the pull of a target that has an equal hit
             source = chosen.pull.source.cache
             (hit,) = self._index.match(prompt, [cache], now)
-            chosen.hit = self._index.with_pull(prompt, hit, source)
+            chosen.hit = hit = self._index.with_pull(prompt, hit, source)
+            chosen.held_tokens = hit.tokens - hit.pulled_tokens
         forecast = Forecast(self._index, cache, prompt, chosen.hit, now, source)
         return Booking(demand, chosen, forecast, best_tokens, self.estimates, now)
 

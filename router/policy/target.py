@@ -6,10 +6,10 @@ has a *slowdown* that applies to all kinds.
 """
 
 import math
-from collections.abc import Container, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
 from itertools import compress, count
-from operator import mul
+from operator import itemgetter, mul
 from typing import NamedTuple
 
 from router.cache.backend import BackendCache
@@ -43,6 +43,7 @@ REPORT_INTERVAL_S = 0.25  # between readings of a working engine's metrics: abou
 REPORT_LIFE_S = 2.5  # an older report still counts as load, but no request is held on its word
 DEFAULT_BATCH_TOKENS = 8192  # vLLM's default on an H100, and more than its default elsewhere
 LINGER_S = 4 * REPORT_INTERVAL_S  # a few reports: see `busy_until`
+_SECONDS: Callable[[tuple[float, float]], float] = itemgetter(0)
 
 
 class Work(NamedTuple):
@@ -207,13 +208,14 @@ class Target:
         An engine prefills in order. So an earlier request that is overdue when this one has been
         served is done too, or waits outside the scheduler, as for an image: it delays nobody.
         """
-        for earlier, (_, due_at) in list(self.prefills.items()) if served else ():
+        prefills = self.prefills
+        for earlier in list(prefills) if served else ():
             if earlier is request:
                 break
-            if due_at <= now:
-                del self.prefills[earlier]
-        del self.prefills[request]
-        return sum(seconds for seconds, _ in self.prefills.values())
+            if prefills[earlier][1] <= now:
+                del prefills[earlier]
+        del prefills[request]
+        return sum(map(_SECONDS, prefills.values()))
 
     def take_report(self, report: EngineReport, now: float) -> None:
         if deferred := min(report.deferred, report.waiting):  # which are in nobody's way

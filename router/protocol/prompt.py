@@ -12,7 +12,7 @@ import struct
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, repeat
 from itertools import count as count_from
 from operator import xor
 from typing import Any, NamedTuple
@@ -121,7 +121,7 @@ class Prompt(msgspec.Struct, frozen=True, gc=False):
 
     @classmethod
     def whole(cls, layout: Layout) -> "Prompt":
-        length = len(layout)
+        length = len(layout.tokens) // TOKEN_BYTES
         return cls(layout, length, length + layout.sibling_tokens, not layout.sibling_tokens)
 
     @classmethod
@@ -299,18 +299,24 @@ class _Outliner:
 
     def _add_text(self, text: memoryview) -> None:
         outline, update, start = self.outline, self._hash.update, 0
-        if (left := len(text)) > _MIN_STEP_BYTES:
+        if len(text) > _MIN_STEP_BYTES:
             # `mark` is spelled out, as most marks are made here.
-            digests, positions, digest = outline.digests, outline.positions, self._hash.intdigest
-            at, items, room = outline.text_bytes, len(outline.media_at), _MAX_MARKS - len(digests)
-            while room:
-                step = at // _STEPS_PER_TEXT if at > _EVEN_STEPS_BYTES else _MIN_STEP_BYTES
-                if left <= step:
-                    break
-                update(text[start : start + step])
-                start, at, left, room = start + step, at + step, left - step, room - 1
+            digests, digest, at = outline.digests, self._hash.intdigest, outline.text_bytes
+            places = _steps(at, at + len(text))[: _MAX_MARKS - len(digests)]
+            for place in places:
+                update(text[start : place - at])
+                start = place - at
                 digests.append(digest())
-                positions.append((at, items))
-            self._marked = positions[-1] if start else self._marked
+            outline.positions += zip(places, repeat(len(outline.media_at)))
+            self._marked = outline.positions[-1] if places else self._marked
         update(text[start:])
         outline.text_bytes += len(text)
+
+
+def _steps(at: int, stop: int) -> list[int]:
+    """The places for marks between two: evenly spaced at first, and then ever further apart."""
+    even = range(at, min(stop, _EVEN_STEPS_BYTES + _MIN_STEP_BYTES + 1), _MIN_STEP_BYTES)[1:]
+    places, at = list(even), even[-1] if even else at
+    while at > _EVEN_STEPS_BYTES and (at := at + at // _STEPS_PER_TEXT) < stop:
+        places.append(at)
+    return places

@@ -4,6 +4,7 @@ import json
 import re
 import struct
 from dataclasses import dataclass
+from itertools import filterfalse
 
 import msgspec
 import xxhash
@@ -141,7 +142,7 @@ class Request(msgspec.Struct, eq=False):
                 seed.update(b"tools:%x" % digest)
                 leading_bytes += size
             self._outline = outline_of(
-                [fields[name] for name in names if is_set(fields, name)],
+                [fields[name] for name in names if name in fields and is_set(fields, name)],
                 seed.intdigest(),
                 leading_bytes,
             )
@@ -206,10 +207,12 @@ def _read(path: str, body: bytes, caller: Caller) -> Request:
     if api := APIS.get(path):
         request.key = _digest(path, fields, caller.scope)
         request.parallel = steers
-        cuts = (value_of(fields, name) for name in _TRUNCATION.intersection(fields))
-        request.truncates = any(cut not in (None, "disabled") for cut in cuts)
         _read_options(request, fields)
-        request.is_plain = not any(_is_on(fields, x) for x in _PROMPT_OPTIONS.intersection(fields))
+        request.is_plain = True
+        for name in _PROMPT_OPTIONS.intersection(fields):
+            request.is_plain &= not _is_on(fields, name)
+            if name in _TRUNCATION:
+                request.truncates |= value_of(fields, name) not in (None, "disabled")
         if "cache_salt" in fields and isinstance(salt := value_of(fields, "cache_salt"), str):
             request.salt = salt
         if api is COMPLETIONS:
@@ -283,7 +286,7 @@ def _digest(path: str, fields: Fields, scope: int) -> int:
     if not _TRUNCATION.isdisjoint(fields):  # to what the output leaves of the context
         ignored = ignored.difference(_OUTPUT_LIMITS)
     digest = xxhash.xxh3_128(b"%x%s" % (scope, path.encode()), seed=scope % 2**64)
-    for name in sorted(fields.keys() - ignored):
+    for name in sorted(filterfalse(ignored.__contains__, fields)):
         digest.update(b"\0%s\0" % name.encode())
         digest.update(memoryview(fields[name]))
     return digest.intdigest()

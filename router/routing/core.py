@@ -178,7 +178,7 @@ class Core:
         return [rank for rank in ranks if rank.family == prefill.rank.family]
 
     def _plan(self, job: Job, demand: Demand, booking: Booking) -> Plan:
-        candidates = cast(list[Rank], demand.candidates)
+        candidates = cast("list[Rank]", demand.candidates)
         adapter = self._adapter(job)
         return Plan(job, booking, candidates, self._stats, self._clock, self.observer, adapter)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 from multidict import CIMultiDict
 
 from router.fleet.backend import Backend, Rank
@@ -50,8 +51,7 @@ class Fault(NamedTuple):
     may_have_run: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class Job:
+class Job(msgspec.Struct, eq=False):
     request: Request
     api: Api | None
     sender: Sender
@@ -63,10 +63,10 @@ class Job:
     is_unlisted: bool = False  # no engine is known to serve its model, so a few are tried
     # Set if a gateway sends it, once and perhaps elsewhere: whether it may use a backend.
     gateway: Callable[[Backend], bool] | None = None
-    lookups: dict[Hashable, Lookup] = field(default_factory=dict)  # by group
-    faults: list[Fault] = field(default_factory=list)
+    lookups: dict[Hashable, Lookup] = {}  # by group
+    faults: list[Fault] = []
     # Where it failed, and when. Only another's success shows that it was not its own doing.
-    suspects: list[tuple[Rank, float]] = field(default_factory=list)
+    suspects: list[tuple[Rank, float]] = []
 
     @property
     def refusing_model(self) -> list[Backend]:

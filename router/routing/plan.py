@@ -59,7 +59,7 @@ class Plan:
         self.candidates = candidates
         self.rank = rank = cast(Rank, booking.target)
         self.backend = rank.backend
-        self.source = cast(Rank | None, booking.source)  # that it pulls KV from
+        self.source = cast("Rank | None", booking.source)  # that it pulls KV from
         self.lookup = job.lookups.get(rank.group) or Lookup(booking.forecast.prompt, "failed")
         self.predicted_tokens = booking.forecast.hit.tokens
         self.prompt_tokens = booking.forecast.prompt.total_tokens
@@ -232,7 +232,7 @@ class Plan:
         if served and not self._is_decoder:
             self._observer.served(self, usage, decision)
         if render and self.outcome == "ok":
-            render.when_done(render.blame_if_rejected)
+            render.blame_if_rejected()
         if self.follow_up:
             self.follow_up.close(served)
 
@@ -281,12 +281,13 @@ class Plan:
             decision.predicted_tokens = int(scale * decision.predicted_tokens)
             self._observer.measured(self, usage.prompt_tokens)
         stats = self._stats.backends[backend.url]
+        # A hit that the index did not know of was available all the same.
+        best_tokens = max(decision.best_tokens, actual or 0)
         for sums in (stats.served,) if actual is None else (stats.served, stats.verified):
             sums["requests"] += 1
             sums["predicted_requests"] += decision.is_predicted
             sums["prompt_tokens"] += decision.prompt_tokens
-            # A hit that the index did not know of was available all the same.
-            sums["best_cached_tokens"] += max(decision.best_tokens, actual or 0)
+            sums["best_cached_tokens"] += best_tokens
             sums["predicted_cached_tokens"] += decision.predicted_tokens
         if usage:
             self._check(usage, decision)

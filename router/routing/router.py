@@ -144,6 +144,8 @@ class Router(Observer):
         """None if only trying can tell whether an engine serves its model. Raises ApiError."""
         model = job.request.model
         if not job.is_unlisted:
+            if (route := self._fleet.routes[model]).ranks:
+                return route
             try:
                 return await self._route(model)
             except ApiError:

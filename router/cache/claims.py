@@ -18,6 +18,7 @@ class Claim(msgspec.Struct, eq=False):
     is_computed: bool = False
     is_announced: bool = False
     is_raced: bool = False  # its hit hangs on the order in which the engine takes requests
+    key: bytes = b""  # of an exact prompt, kept since each rival compares its own with it
 
 
 def storing(
@@ -26,9 +27,11 @@ def storing(
     """Those whose prompts have, or may have, the key `start` of so many leading blocks."""
     found = []
     for claim in claims:
+        if claim.key and not claim.key.startswith(start):
+            continue
         prompt = claim.prompt
         if prompt.exact:
-            key = prompt.layout.keys.get(geometry) or layout_key(prompt.layout, geometry)
+            key = claim.key = claim.key or layout_key(prompt.layout, geometry)
             if key.startswith(start) and geometry.full_blocks(prompt.known_tokens) >= blocks:
                 found.append(claim)
         elif not prompt.known_tokens or _may_start_with(prompt, start, blocks, geometry):

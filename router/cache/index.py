@@ -225,7 +225,7 @@ class Forecast:
     def learn(self, layout: Layout, now: float) -> None:
         """For a layout that was rendered after the dispatch, and perhaps after the reply."""
         claim, cache = self._claim, self._cache
-        claim.prompt = Prompt.whole(layout)
+        claim.prompt, claim.key = Prompt.whole(layout), b""
         if self._state == "failed" or self._was_cleared:
             return
         served = self._state == "served"

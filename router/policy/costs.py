@@ -135,6 +135,7 @@ def price(
     )
     taken = tokens + (sequences - 1) * output_tokens  # MEMORY_FULL leaves room for one reply
     costs: list[Cost] = []
+    has_media = bool(prompt.layout.media) and not demand.is_prefilled
     last, prefill, encode, copied, transfer_s = None, 0.0, 0.0, 0.0, 0.0
     for target, hit in zip(targets, hits, strict=True):
         pull, held = pulls[len(costs)] if pulls else NO_PULL, hit.tokens
@@ -147,7 +148,7 @@ def price(
             copied, transfer_s = prefill_work(held, best_tokens), pull.wait_s
             if hit.cpu_tokens or hit.storage_tokens or hit.pulled_tokens:
                 transfer_s += estimates.seconds(transfer_work(hit))
-        if prompt.layout.media and not demand.is_prefilled:
+        if has_media:
             encode = sum(item.length for item in target.unencoded(prompt, hit)) * ENCODE_TOKEN_S
         slowdown = target.slowdown.at(now)
         pace = prefill_pace * slowdown
@@ -205,8 +206,10 @@ class CopyCredits:
         # system prompt. So one that goes unused is not charged for what all the others hold.
         limit = UNUSED_ROUNDS * len(costs)
         used = [cost.held_tokens for cost in costs if cost.target.passed_over < limit]
+        if not credit_s and len(used) == len(costs):
+            return
         common = min(used) if len(used) > 1 and min(used) < held else 0
-        for cost in copies if credit_s or len(used) < len(costs) else ():
+        for cost in copies:
             own, reach = cost.held_tokens, cost.hit.tokens
             share = prefill_work(reach, held) / cost.prefill_work if reach < held else 0.0
             copy_s = share * (cost.prefill_s + cost.encode_s)

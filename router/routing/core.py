@@ -62,9 +62,7 @@ class Core:
             demand = _demand(job, self._with_a_slot(job, self.decoders(prefill)), prompts)
             demand.is_prefilled = True
         else:
-            prompts = self._prompts(job)
-            demand = _demand(job, self._first_choices(job, prompts), prompts)
-            demand.may_pull = self._may_pull(job)
+            demand = self._first_demand(job)
             if job.faults:
                 self._stats.retries[job.faults[-1].reason] += 1
         try:
@@ -95,11 +93,9 @@ class Core:
 
     def explain(self, job: Job) -> tuple[Offer, list[Offer]]:
         """What `submit` would choose, and the cost of every rank. Raises ApiError."""
-        prompts, now = self._prompts(job), self._clock()
+        demand, now = self._first_demand(job), self._clock()
         ranks = self._fleet.routes[job.request.model].ranks
         ranks = [rank for rank in ranks if rank.backend not in job.sender.refused_by]
-        demand = _demand(job, self._first_choices(job, prompts), prompts)
-        demand.may_pull = self._may_pull(job)
         chosen, _ = self._dispatcher.explain(demand, now)
         demand.candidates = ranks
         _, offers = self._dispatcher.explain(demand, now)
@@ -154,7 +150,7 @@ class Core:
         if route.settings.prefix_lm and ranks and job.api and job.request.outline().media_at:
             ranks = self._fitting(job, ranks)
         is_mixed = len(route.context_lengths) > 1 and job.request.path in GENERATING
-        prompts = self._prompts(job) if is_mixed else None
+        prompts = _prompts(job, route) if is_mixed else None
         if prompts and are_counted(prompts):  # else a shorter one is still worth a try, as the last
             ranks, prompts = with_room(ranks, job.request, prompts), None
         if faults:
@@ -189,39 +185,33 @@ class Core:
         is_adapter = job.is_unlisted or self._route(job).is_adapter
         return job.request.model if is_adapter and job.request.path not in TOKENIZING else None
 
-    def _may_pull(self, job: Job) -> bool:
+    def _first_demand(self, job: Job) -> Demand:
+        """Raises ApiError."""
         route = self._route(job)
-        if not (route.has_sources and route.has_equal_weights and job.may_pull):
-            return False
-        # The engine may choose another rank than the one named, even the source itself.
-        return all(rank.obeys(job.api) for rank in route.ranks if rank.pin)
+        prompts = _prompts(job, route)
+        demand = _demand(job, self._first_choices(job, route, prompts), prompts)
+        if route.has_sources and route.has_equal_weights and job.may_pull:
+            # The engine may choose another rank than the one named, even the source itself.
+            demand.may_pull = all(rank.obeys(job.api) for rank in route.ranks if rank.pin)
+        return demand
 
     def _with_a_slot(self, job: Job, ranks: list[Rank]) -> list[Rank]:
         adapter = self._adapter(job)
         return with_a_slot(adapter, ranks, self._clock()) if adapter and ranks[1:] else ranks
 
-    def _prompts(self, job: Job) -> Prompts:
-        prompts: Prompts = {}
-        for group in self._route(job).groups:
-            if group not in job.lookups:
-                job.lookups[group] = Lookup(Prompt.unknown(_guessed_tokens(job)), "failed")
-            prompts[group] = job.lookups[group].prompt
-        return prompts
-
-    def _first_choices(self, job: Job, prompts: Prompts) -> list[Rank]:
+    def _first_choices(self, job: Job, route: Route, prompts: Prompts) -> list[Rank]:
         """Where the job may start. Raises ApiError if that is nowhere."""
         ranks, model = self.usable(job, job.faults), job.request.model
         if job.is_unlisted:
             ranks = [rank for rank in ranks if self._fleet.may_try_unlisted(rank.backend, model)]
             ranks = _likeliest_to_serve(ranks, job.refusing_model)
         if ranks:
-            return self._with_a_slot(job, self._by_role(job, ranks, prompts))
+            return self._with_a_slot(job, self._by_role(job, route, ranks, prompts))
         if job.is_unlisted and (job.refusing_model or not job.faults):
             raise self._fleet.why_unrouted(model)
         raise last_error(job.faults)
 
-    def _by_role(self, job: Job, ranks: list[Rank], prompts: Prompts) -> list[Rank]:
-        route = self._route(job)
+    def _by_role(self, job: Job, route: Route, ranks: list[Rank], prompts: Prompts) -> list[Rank]:
         if route.has_pairs and job.api and not job.owner:
             return _without_unpaired(ranks, job.faults)
         if len(route.roles) == 1 or job.owner:
@@ -248,7 +238,7 @@ class Core:
             group: max((item.length for item in prompt.layout.media), default=0)
             if prompt.exact
             else roomiest
-            for group, prompt in self._prompts(job).items()
+            for group, prompt in _prompts(job, self._route(job)).items()
         }
         if fits := [rank for rank in ranks if rank.backend.budget_tokens >= needed[rank.group]]:
             return fits
@@ -259,6 +249,15 @@ class Core:
             raise ApiError(503, "no_backend", message)
         message = f"A media item takes {tokens:,} tokens, and this model cannot split one."
         raise ApiError(400, "bad_media", f"{message} The most that a backend takes is {most:,}.")
+
+
+def _prompts(job: Job, route: Route) -> Prompts:
+    prompts: Prompts = {}
+    for group in route.groups:
+        if not (lookup := job.lookups.get(group)):
+            lookup = job.lookups[group] = Lookup(Prompt.unknown(_guessed_tokens(job)), "failed")
+        prompts[group] = lookup.prompt
+    return prompts
 
 
 def _guessed_tokens(job: Job) -> int:

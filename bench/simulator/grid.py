@@ -190,7 +190,8 @@ class Grid:
             if broken <= 1.001 * STEP * kept:
                 share = excess[kept] / (excess[kept] - excess[broken])
                 return float(kept * (broken / kept) ** share)
-            step = STEP ** (1 if _FEWEST_LATE < late < 0.5 else min(len(excess), 4))
+            is_near = _FEWEST_LATE < late < 0.5 and len(excess) < 8
+            step = STEP ** (1 if is_near else min(len(excess), 4))
             if kept and broken < math.inf:
                 rate = math.sqrt(kept * broken)
             else:

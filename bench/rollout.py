@@ -15,6 +15,8 @@ import click
 from bench.rig.report import print_table, progress
 from bench.rig.servers import REAL_BLOCK_TOKENS, Peer, Warmroute, log_folder, urls
 from bench.rig.traffic import Traffic
+from router.routing.pulls import OUTCOMES
+from router.routing.warming import WAYS
 from router.tools.loadtest.plan import Rate
 from router.tools.loadtest.workloads import Synthetic
 from tests.vllm.harness.engines import TieredEngine
@@ -24,6 +26,7 @@ from tests.vllm.harness.process import fetch, running, wait_until
 CACHE_TOKENS, TIER_BYTES = 32_768, 256 << 20
 TRAFFIC = Traffic(Synthetic("agents", 12, scale=0.15), Rate(2), 4, warmup_s=20, duration_s=40)
 REPLACED_AT = (0.1, 0.45)  # shares of the measured time
+GRACE_S = 4.0  # for requests that are on their way, which no gauge of the engine counts yet
 PULLS, PREFILLS, PEER = "warmroute", "warmroute without `kv_source`", "vllm-router `cache_aware`"
 
 
@@ -50,6 +53,11 @@ class Ours(Warmroute):
         (new := self._file.with_suffix(".new")).write_text(json.dumps(entries))
         new.replace(self._file)
 
+    def transfers(self) -> dict[str, float]:
+        moved = {way: self.metric("warmroute_warmed_tokens_total", by=way) for way in WAYS}
+        pulls = {how: self.metric("warmroute_pulls_total", outcome=how) for how in OUTCOMES}
+        return {f"moved by {way}": tokens for way, tokens in moved.items()} | pulls
+
     def swap(self, old: TieredEngine, new: TieredEngine) -> None:
         self._engines.append(new)
         self._write()
@@ -64,6 +72,7 @@ class Theirs(Peer):
         for route, engine in (("add_worker", new), ("remove_worker", old)):
             reply = fetch(f"{self.url}/{route}?url={engine.url}", b"")
             assert reply.status == 200, reply.body
+        time.sleep(GRACE_S)
         names = ("vllm:num_requests_running", "vllm:num_requests_waiting")
         wait_until(lambda: not any(map(old.metric, names)), "the old engine's requests")
 
@@ -123,9 +132,11 @@ def _run(name: str, rolls: bool, seed: int, engines: Sequence[TieredEngine], log
         ended.set()
         if rollout:
             rollout.result()
+        if isinstance(router, Ours):
+            progress(f"  {router.transfers()}")
     lost = sum(failure.count for failure in step.errors.values())
     run = Run(step.succeeded + lost, lost, step.hit_rate or 0.0, _thaw(engines) - before)
-    progress(f"{name}, {'rollout' if rolls else 'undisturbed'}: {run}")
+    progress(f"{name}, {'rollout' if rolls else 'undisturbed'}: {run} {step.errors or ''}")
     return run
 
 
@@ -144,6 +155,8 @@ def main(seeds: int) -> None:
         with running(*engines):
             for engine in engines:  # its first requests are slow
                 TRAFFIC.step("warm-up", engine.url, VISION.name, 0.03)
+                # On a GPU, vLLM compiles for log-probabilities as it starts. Here it waits.
+                fetch(f"{engine.url}/v1/completions", {"prompt": "Hi", "logprobs": 1}).json()
             for name in (PULLS, PREFILLS, PEER):
                 for rolls in (False, True) if name != PREFILLS else (True,):
                     runs = [_run(name, rolls, seed, engines, logs) for seed in range(seeds)]

@@ -27,7 +27,8 @@ async def test_replicas_that_differ_are_predicted_apart_until_they_agree(
     assert [await router.credit(one, P) for one in (odd, *usual)] == [400, 400, 0]
     warning = await eventually(lambda: warnings_of(router, odd).get("fingerprint"))
     assert "usual engines in chat_template, so" in warning
-    assert not any("fingerprint" in warnings_of(router, one) for one in usual)
+    # Until the third has answered, either of the first two may look like the odd one.
+    await eventually(lambda: not any("fingerprint" in warnings_of(router, one) for one in usual))
 
     set_template(odd, "a")
     await eventually(lambda: "fingerprint" not in warnings_of(router, odd))

@@ -192,7 +192,8 @@ async def test_replacing_every_engine_fails_no_request(cluster, namespace, deplo
             await eventually(new.count)
             pods[-2].delete()
             await has_backends(router, new)
-            await eventually(old.open, 1)
+            # By the router's count, which includes the requests that are still on their way.
+            await eventually(lambda old=old: router.state(old, "in_flight"), 1)
             sent_to_old, so_far = old.count(), new.count()
             await eventually(lambda new=new, so_far=so_far: new.count() > so_far + 20)
             assert old.count() == sent_to_old

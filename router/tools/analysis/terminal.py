@@ -62,7 +62,7 @@ def _bar(share: float) -> ProgressBar:
     return ProgressBar(1, share, BAR_CELLS, complete_style="dark_orange")
 
 
-def _table(title: str, *headings: str) -> Table:
+def new_table(title: str, *headings: str) -> Table:
     """A heading that starts with `>` is that of a column of numbers."""
     table = Table(
         title=f"\n{title}",
@@ -81,7 +81,7 @@ def _table(title: str, *headings: str) -> Table:
 
 
 def _causes(report: Report) -> Table:
-    table = _table("Why tokens were recomputed", "cause", ">tokens", ">share", ">GPU s")
+    table = new_table("Why tokens were recomputed", "cause", ">tokens", ">share", ">GPU s")
     for one in report.causes:
         share = one.tokens / max(1, report.recomputed_tokens)
         table.add_row(one.meaning, f"{one.tokens:,}", f"{share:.1%}", _seconds(one.gpu_seconds))
@@ -92,7 +92,7 @@ def _causes(report: Report) -> Table:
 
 
 def _sizes(cache: CacheReport) -> Table:
-    table = _table("What more cache would buy", ">cache, tokens", ">hit rate", "", "")
+    table = new_table("What more cache would buy", ">cache, tokens", ">hit rate", "", "")
     labels = {cache.cache_tokens: ["today"]}
     for one in cache.forecasts:
         labels.setdefault(one.tokens, []).append(one.label)
@@ -108,7 +108,7 @@ def _sizes(cache: CacheReport) -> Table:
 
 def _changes(report: Report) -> Table:
     headings = "model", "field", ">near token", ">tokens", ">GPU s"
-    table = _table("Prompts that break their own cache", *headings)
+    table = new_table("Prompts that break their own cache", *headings)
     for one in report.prompt_changes:
         figures = f"{one.token:,}", f"{one.tokens:,}", _seconds(one.gpu_seconds)
         table.add_row(_plain(one.model), one.field, *figures)
@@ -116,7 +116,7 @@ def _changes(report: Report) -> Table:
 
 
 def _models(report: Report) -> Table:
-    table = _table("By model", "model", ">prompt tokens", ">recomputed", ">GPU s", "mostly")
+    table = new_table("By model", "model", ">prompt tokens", ">recomputed", ">GPU s", "mostly")
     for row in report.by_tenant:
         costs = row.causes.values()
         table.add_row(

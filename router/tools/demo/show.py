@@ -8,13 +8,12 @@ from statistics import mean
 
 import aiohttp
 import msgspec
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from router.insight.report import Report
 from router.protocol.apis import CHAT
-from router.tools.analysis.terminal import print_advice
+from router.tools.analysis.terminal import new_table, print_advice
 from router.tools.demo.children import Child, free_ports, running
 from router.tools.demo.traffic import (
     PICTURES,
@@ -108,25 +107,10 @@ def _cached_share(answers: Sequence[Answer]) -> float:
     return sum(one.cached_tokens for one in answers) / sum(one.prompt_tokens for one in answers)
 
 
-def _table(title: str, left: Sequence[str], right: Sequence[str]) -> Table:
-    table = Table(
-        *left,
-        title=f"\n{title}",
-        title_justify="left",
-        title_style="bold",
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        padding=(0, 1, 0, 0),
-    )
-    for heading in right:
-        table.add_column(heading, justify="right")
-    return table
-
-
 def _answers_table(title: str, answers: Sequence[Answer], engines: Sequence[Child]) -> Table:
     names = {engine.url: engine.name.removeprefix("engine ") for engine in engines}
     figures = ["predicted\ncached", "actual\ncached", "TTFT\nms"]
-    table = _table(title, ["question", "backend"], figures)
+    table = new_table(title, "question", "backend", *(f">{one}" for one in figures))
     table.add_column("answer")
     for answer in answers:
         caveat = "" if answer.basis == "exact" else f" ({answer.basis})"
@@ -144,7 +128,7 @@ def _answers_table(title: str, answers: Sequence[Answer], engines: Sequence[Chil
 
 def _summary_table(runs: dict[str, list[Answer]]) -> Table:
     figures = ["cache hits", "prompt tokens cached", "mean TTFT ms"]
-    table = _table("Summary", ["routing"], figures)
+    table = new_table("Summary", "routing", *(f">{one}" for one in figures))
     for name, answers in runs.items():
         cached = [answer.cached_tokens for answer in answers]
         table.add_row(

@@ -126,16 +126,19 @@ async def measure(
             progress(f"  {case}, {name}: " + ", ".join(f"{1e6 * x:,.1f} µs" for x in one.cpu_s))
         if "kv_aware" in rigs and case == "growing":
             await asyncio.to_thread(_check_index, rigs["kv_aware"][0])
-        if paces:
-            half = min(statistics.median(one.per_s) for one in figures.values()) / 2
-            async with Stub() as alone, open_load(alone.port, [alone]) as direct:
-                await warm_up(direct, [alone])
-                plain = await direct.pace(half, 2 * seconds)
-            for name, (router, _, traffic) in rigs.items():
-                times = await traffic.pace(half, 2 * seconds)
-                p50, p99 = (percentile(times, x) - percentile(plain, x) for x in (0.5, 0.99))
-                figures[name].added_s = p50, p99
-                await settled(router)
+        if not paces:
+            return figures
+        half, paced = min(statistics.median(one.per_s) for one in figures.values()) / 2, {}
+        for name, (router, _, traffic) in rigs.items():
+            paced[name] = await traffic.pace(half, 2 * seconds)
+            await settled(router)
+    # Only now, since each load of streams takes thousands of descriptors.
+    async with Stub() as alone, open_load(alone.port, [alone]) as direct:
+        await warm_up(direct, [alone])
+        plain = await direct.pace(half, 2 * seconds)
+    for name, times in paced.items():
+        p50, p99 = (percentile(times, x) - percentile(plain, x) for x in (0.5, 0.99))
+        figures[name].added_s = p50, p99
     return figures
 
 

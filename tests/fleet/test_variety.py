@@ -71,7 +71,7 @@ async def test_an_adapter_loaded_during_a_round_of_questions_is_found(start_back
     await eventually(lambda: backend.open("version"))  # its models have been listed already
     backend.adapters.append("tuned")
     (reply,) = in_background([router.post(chat(model="tuned"))])
-    await eventually(lambda: router.metric("open_requests"))
+    await eventually(lambda: reply.done() or router.metric("open_requests"))
     gate.set()
     assert (await reply).status == 200
 

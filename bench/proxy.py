@@ -1,6 +1,7 @@
 """The data path on one core, against vllm-router. bench/README.md has the method."""
 
 import asyncio
+import operator
 import os
 import resource
 import statistics
@@ -20,7 +21,7 @@ from bench.rig.servers import BenchmarkError, Peer, Program, Warmroute, log_fold
 from bench.rig.stub import BLOCK_TOKENS, MODEL, Stub
 
 OURS = "warmroute"
-ROUTERS = (OURS, "kv_aware", "cache_aware", "cache_aware-no-render")
+ROUTERS = (OURS, f"{OURS}-always", "kv_aware", "cache_aware", "cache_aware-no-render")
 LONGEST_WARMUP_S = 6.0
 
 Load = load.Requests | load.Chunks
@@ -47,15 +48,17 @@ async def fleet(
     name: str, logs: Path, core: int | None, *flags: str, module: str = "router"
 ) -> AsyncIterator[tuple[Program, list[Stub]]]:
     """A new router and backends, so that no measurement inherits anything."""
-    policy, _, without = name.partition("-")
-    async with Stub(not without) as first, Stub(not without) as second:
+    policy, _, variant = name.partition("-")
+    renders = variant != "no-render"
+    async with Stub(renders) as first, Stub(renders) as second:
         backends, urls = [first, second], [first.url, second.url]
         if policy == "kv_aware":
             flags += (f"--kv-event-model={MODEL}", f"--kv-event-block-size={BLOCK_TOKENS}")
             flags += tuple(f"--kv-event-source={one.url}={one.endpoint}" for one in backends)
+        variables = {"WARMROUTE_RENDER_MODE": "always"} if variant == "always" else {}
         router = (
-            Warmroute(urls, logs, *flags, core=core, module=module)
-            if name == OURS
+            Warmroute(urls, logs, *flags, core=core, variables=variables, module=module)
+            if policy == OURS
             else Peer(urls, logs, f"--policy={policy}", *flags, core=core)
         )
         router.start()
@@ -93,17 +96,25 @@ class Figures:
     cpu_s: list[float] = field(default_factory=list)  # of one request or chunk, by round
     per_s: list[float] = field(default_factory=list)
     renders: list[float] = field(default_factory=list)
+    hit_rates: list[float] = field(default_factory=list)
     added_s: tuple[float, float] | None = None
 
     async def add_round(
         self, router: Program, backends: Sequence[Stub], traffic: Load, seconds: float
     ) -> None:
         used_s, began = await settled(router), time.monotonic()
-        rendered = sum(one.rendered for one in backends)
+        before = _totals(backends)
         count = await traffic.saturate(seconds)
         self.per_s.append(count / (time.monotonic() - began))
         self.cpu_s.append((await settled(router) - used_s) / count)
-        self.renders.append((sum(one.rendered for one in backends) - rendered) / count)
+        rendered, queried, hit = map(operator.sub, _totals(backends), before)
+        self.renders.append(rendered / count)
+        self.hit_rates.append(hit / max(1, queried))
+
+
+def _totals(backends: Sequence[Stub]) -> list[int]:
+    counts = [(one.rendered, one.queried_tokens, one.hit_tokens) for one in backends]
+    return [sum(each) for each in zip(*counts, strict=True)]
 
 
 async def measure(
@@ -170,6 +181,7 @@ def print_rows(results: dict[str, dict[str, Figures]], names: Sequence[str]) -> 
 
     table("CPU time for each", cpu)
     table("Renders for each", lambda one, _: f"{statistics.median(one.renders):.2f}")
+    table("Hit rate", lambda one, _: f"{statistics.median(one.hit_rates):.1%}")
     table("Per second", lambda one, _: f"{statistics.median(one.per_s):,.0f}")
     if all(one.added_s for row in results.values() for one in row.values()):
         title = "Added delay at half load, p50 / p99"

@@ -16,6 +16,7 @@ from router.admin.metrics import RouterMetrics
 from router.admin.server import Admin
 from router.admin.state import State
 from router.cache.index import CacheIndex
+from router.cpu import refill
 from router.fleet.backend import Rank
 from router.fleet.completions import Completions
 from router.fleet.discovery import Discovery
@@ -150,6 +151,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
 
     prefill_seconds = dispatcher.prefill_seconds if settings.policy == "cache-aware" else None
     resolver = Resolver(settings.render, renderers, index, prefill_seconds, stats.render_s)
+    stack.callback(asyncio.create_task(refill(resolver.budget, recorder.budget)).cancel)
     stages = Stages(core, fleet, dispatcher, upstream, stats.stages, silence_s)
     stored, tracer = StoredResponses(fleet, upstream), _start_tracer(stack, settings.otlp_endpoint)
     tenants = Tenants(settings, fleet, keys)

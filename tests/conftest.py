@@ -6,6 +6,7 @@ import logging
 import aiohttp
 import pytest
 
+from router import cpu
 from router.app import running
 from router.fleet.monitor import Intervals
 from router.settings import Settings
@@ -17,6 +18,13 @@ from tests.support.router import RouterClient
 from tests.support.waiting import eventually
 
 QUICK = Intervals(probe_s=0.03, identify_s=0.15, busy_report_s=0.03, warm_s=0.03)
+
+
+@pytest.fixture(autouse=True)
+def time_to_spare(monkeypatch):
+    """Clients and engines share the router's process, which would look saturated."""
+    monkeypatch.setattr(cpu, "SATURATED", 1000)
+    monkeypatch.setattr(cpu, "MAX_LATE_S", 1000)
 
 
 @pytest.fixture

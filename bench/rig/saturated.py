@@ -1,9 +1,9 @@
-"""The router as it runs when its core is full: the analysis of misses gets no idle time."""
+"""The router as it runs when its core is full: no time is left for optional work."""
 
+from router import cpu
 from router.cli.main import main
-from router.routing import recorder
 
 if __name__ == "__main__":
-    assert recorder.IDLE_SHARE
-    recorder.IDLE_SHARE = 0.0
+    assert cpu.SATURATED
+    cpu.SATURATED = 0.0
     main()

@@ -69,7 +69,7 @@ class Stub:
         self.url, self.port = "", 0
         self.rendered = self.stored_blocks = 0
         self._renders = renders
-        self._queried_tokens = self._hit_tokens = 0
+        self.queried_tokens = self.hit_tokens = 0
         self.connections: list[asyncio.Transport] = []
         # By conversation: where the caller writes its chunks, and what ends it.
         self.streams: dict[bytes, tuple[asyncio.Transport, bytes]] = {}
@@ -114,7 +114,7 @@ class Stub:
         if not body:
             page = self._pages.get(path)
             if page and path == b"/metrics":  # with no steps, streams that wait make it look hung
-                page += _COUNTERS % (next(self._steps), self._queried_tokens, self._hit_tokens)
+                page += _COUNTERS % (next(self._steps), self.queried_tokens, self.hit_tokens)
             return _OK % (len(page), page) if page else _NOT_FOUND
         if path != b"/v1/chat/completions" and not (self._renders and path.endswith(b"/render")):
             return _NOT_FOUND
@@ -126,8 +126,8 @@ class Stub:
             page = msgspec.json.encode({"token_ids": _tokens(text)})
             return _OK % (len(page), page)
         counts = len(text) // TOKEN_BYTES, self.prefill(text)
-        self._queried_tokens += counts[0]
-        self._hit_tokens += counts[1]
+        self.queried_tokens += counts[0]
+        self.hit_tokens += counts[1]
         if b'"stream":true' in body[:start] + body[end:]:
             last = _LAST_EVENTS % counts
             ending = b"%x\r\n%b\r\n0\r\n\r\n" % (len(last), last)

@@ -188,8 +188,9 @@ class RouterMetrics(Collector):
         yield _histograms("render_seconds", "Time of a successful render.", by_kind)
         text = "Requests that wanted a render first, and went without. `rejected` is a 4xx."
         yield _counts("render_fallbacks_total", text, resolver.fallbacks, reason=FAILURES)
-        text = "Renders behind a dispatch. `url_failed`: the engine may have used up a media URL."
-        outcomes = ("done", "failed", "url_failed", "shed")
+        text = "Renders behind a dispatch. `url_failed`: the engine may have used up a media URL. "
+        text += "`shed`: the renderers were busy. `skipped`: the router was."
+        outcomes = ("done", "failed", "url_failed", "shed", "skipped")
         yield _counts("background_renders_total", text, resolver.behind, outcome=outcomes)
         yield _gauge("memo_bytes", "Size of the layout memo.", resolver.memo.size_bytes)
 

@@ -15,6 +15,7 @@ from router.protocol.prompt import TOKEN_BYTES, Layout, Outline, Prompt
 
 # Bytes: about 16 million tokens, or the caches of some forty GPUs.
 MAX_MEMO_BYTES = 128 << 20
+MAX_UNRENDERED = 1 << 17  # requests: about a minute of a saturated router's, in 12 MB
 # What the objects of an entry, a mark and a media item take beside the tokens.
 _ENTRY_BYTES, _MARK_BYTES, _MEDIA_BYTES = 1024, 100, 256
 # A dict whose keys turn over is rebuilt again and again. With all marks in one, that stops the loop
@@ -61,6 +62,7 @@ class Overlap(msgspec.Struct, frozen=True):
     tokens: int
     text_bytes: int
     items: int
+    marks: int
     is_whole: bool  # of the known request
 
 
@@ -99,7 +101,7 @@ class Memo:
         layout, (text_bytes, items) = entry.prompt.layout, outline.positions[mark]
         is_whole = mark + 1 == len(entry.digests)
         tokens = len(layout) if is_whole else entry.tokens_before(text_bytes, items)
-        return Overlap(layout, tokens, text_bytes, items, is_whole)
+        return Overlap(layout, tokens, text_bytes, items, mark + 1, is_whole)
 
     def put(
         self, group: Hashable, key: int, outline: Outline, layout: Layout, expires_at: float
@@ -135,6 +137,24 @@ class Memo:
 
     def _shards(self, group: Hashable, digests: list[int]) -> Iterator[dict[int, Entry]]:
         return map(self._marks[group].__getitem__, map(mod, digests, repeat(_SHARDS)))
+
+
+class Unrendered:
+    """Recent requests that went without a render, each by its last mark."""
+
+    def __init__(self) -> None:
+        self._older: set[int] = set()
+        self._newer: set[int] = set()
+
+    def add(self, outline: Outline) -> None:
+        self._newer.update(outline.digests[-1:])
+        if 2 * len(self._newer) >= MAX_UNRENDERED:
+            self._older, self._newer = self._newer, set()
+
+    def is_followed(self, outline: Outline, overlap: Overlap | None) -> bool:
+        """Whether a request repeats or continues one of them, beyond what is known of it."""
+        digests = outline.digests[overlap.marks :] if overlap else outline.digests
+        return not (self._newer.isdisjoint(digests) and self._older.isdisjoint(digests))
 
 
 @dataclass(slots=True)

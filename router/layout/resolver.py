@@ -7,34 +7,34 @@
     has media for a prefix-LM model                 its render
     has one candidate                               nothing         no
     adds under MIN_NEW_SHARE to a known one         nothing         no
+    repeats or continues an unrendered one          its render, if a hit would save more
     continues a known one from its end              nothing         yes
     is likely to gain more than a render takes      its render
     is any other                                    nothing         yes
 
 One that is left without a layout is also matched by its content.
-A sample of the requests that need no render gets one behind, as a check. bench/README.md says
-what each rule earns.
+A sample of the requests that need no render gets one behind, as a check. The other renders behind
+are left out while the router is short of CPU time. bench/README.md says what each rule earns.
 """
 
 import asyncio
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Hashable, Mapping
 
 import msgspec
 from cachetools import LRUCache
 
 from router.cache.index import CacheIndex
+from router.cpu import CpuBudget
 from router.engines.identity import Group
 from router.fleet.backend import Backend, Rank
 from router.fleet.fleet import Replicas, Route
 from router.histogram import Histogram
 from router.layout.content import ContentLayouts
-from router.layout.memo import Averages, Memo, Overlap, shared_tokens
+from router.layout.memo import Averages, Memo, Overlap, Unrendered, shared_tokens
 from router.layout.renderers import Render, Renderers, RenderJob, Urgency
-from router.policy.dispatcher import Booking
 from router.protocol.prompt import Layout, Outline, Prompt
 from router.settings import RenderSettings
 
@@ -54,14 +54,10 @@ ENCODER_SHARE = 0.5
 MIN_CONTENT_LEAD = 0.25
 # URLs, which bounds their memory. One that is forgotten only counts as new again.
 MAX_FETCHED_URLS = 100_000
-# Seconds after a reply, by when its events are in.
-LAST_LOOK_S = 0.25
-# Seconds between a stream's looks for its events, which bounds their cost.
-LOOK_EVERY_S = 1.0
-# Seconds for each output token on a slow engine, which announces a block only when it is full.
-SLOW_TOKEN_S = 0.1
-# Seconds. Measured lag includes the difference between two clocks, which may be hours.
-LONGEST_LAG_S = 30.0
+# The CpuBudget of renders behind. Its least share keeps a saturated router learning and checking.
+LEAST_SHARE, IDLE_SHARE, BURST_S = 0.04, 1.0, 0.1
+# About what one takes of the router's CPU time, and how much more for each byte of text.
+RENDER_CPU_S, BYTE_CPU_S = 400e-6, 15e-9
 
 
 class Lookup(msgspec.Struct):
@@ -76,6 +72,7 @@ class Lookup(msgspec.Struct):
     render: Render | None = None
     failure: str | None = None
     content: Prompt | None = None  # by its content, if no layout is to be had
+    follows_unrendered: bool = False  # so a gain is expected, and says nothing of other requests
     awaited_earlier: bool = False  # it waited for the render of the request that it continues
 
 
@@ -93,6 +90,8 @@ class Resolver:
         self.sources: Counter[str] = Counter()
         self.fallbacks: Counter[str] = Counter()
         self.behind: Counter[str] = Counter()  # by outcome
+        self.budget = CpuBudget(LEAST_SHARE, IDLE_SHARE, BURST_S)
+        self.unrendered = Unrendered()
         self._settings = settings
         self._always = settings.mode == "always"
         self.renderers = renderers
@@ -113,6 +112,8 @@ class Resolver:
         for replicas, one in zip(route.groups.values(), found, strict=True):
             if not one.prompt.exact and one.source != "rendered":
                 self._fall_back(job, replicas, one)
+                if one.wants_render:
+                    self._afford_render(job.request.outline(), one)
             self.sources["awaited" if one.awaited_earlier and not one.failure else one.source] += 1
         return dict(zip(route.groups, found, strict=True))
 
@@ -142,6 +143,14 @@ class Resolver:
             self.start_render(job, replicas, lookup, Urgency.OPTIONAL)
         lookup.prompt, lookup.source = content, "content"
         lookup.wants_render = lookup.may_render = False
+
+    def _afford_render(self, outline: Outline, lookup: Lookup) -> None:
+        if self.budget.credit_s > 0:
+            self.budget.credit_s -= RENDER_CPU_S + BYTE_CPU_S * outline.text_bytes
+        else:
+            lookup.wants_render = False
+            self.unrendered.add(outline)
+            self.behind["skipped"] += 1
 
     def _best_share(self, prompt: Prompt, replicas: Replicas) -> float:
         """A share, since tokens by content are of another size than real ones."""
@@ -210,11 +219,12 @@ class Resolver:
             lookup.wants_render |= overlap.text_bytes == outline.text_bytes
             return False
         lookup.wants_render = True
-        if overlap and overlap.is_whole:
+        lookup.follows_unrendered = self.unrendered.is_followed(outline, overlap)
+        if overlap and overlap.is_whole and not lookup.follows_unrendered:
             return False
         # An identical request that is being rendered is about to be held somewhere.
         is_repeat = (replicas.group, job.request.key) in self._renders
-        share = 1.0 if is_repeat else averages.gains[lookup.source]
+        share = 1.0 if is_repeat or lookup.follows_unrendered else averages.gains[lookup.source]
         assert self._prefill_seconds
         gain_s = share * self._prefill_seconds(replicas.ranks[0], new_tokens)
         return gain_s >= averages.render_seconds(outline)
@@ -255,7 +265,7 @@ class Resolver:
         render = self.renderers.start(job, replicas, urgency, avoid)
         if isinstance(render, str):
             return render
-        self._renders[name], before = render, Lookup(lookup.prompt, lookup.source, lookup.overlap)
+        self._renders[name], before = render, msgspec.structs.replace(lookup, render=None)
         endings, ending = self._endings[replicas.group], (job.request.outline().digests or [0])[-1]
         if not self._always:
             endings[ending] = render
@@ -284,7 +294,7 @@ class Resolver:
         self.memo.put(group, job.request.key, outline, layout, time.monotonic() + lasts_s)
         others = [rank for rank in replicas.ranks if rank not in render.sent_to]
         is_known = before.source == "memo" or (before.overlap and before.overlap.is_whole)
-        if others and not is_known:
+        if others and not (is_known or before.follows_unrendered):
             averages.learn_gain(before.source, self._share_found(before.prompt, layout, others))
 
     def _share_found(self, guess: Prompt, layout: Layout, ranks: list[Rank]) -> float:
@@ -318,111 +328,3 @@ def _urls_of(job: RenderJob) -> list[int]:
 
 def _has_budget(backend: Backend) -> bool:
     return backend.budget_tokens < math.inf
-
-
-class FollowUp:
-    """The render that runs behind a request which was dispatched without one."""
-
-    def __init__(
-        self,
-        resolver: Resolver,
-        job: RenderJob,
-        replicas: Replicas,
-        lookup: Lookup,
-        booking: Booking,
-        candidates: Sequence[Rank],
-    ) -> None:
-        self._resolver = resolver
-        self._job: RenderJob | None = job
-        self._replicas = replicas
-        self._lookup = lookup
-        self._booking = booking
-        self._rank = cast(Rank, booking.target)
-        self._candidates = candidates
-        self._is_following = False
-        self._timer: asyncio.TimerHandle | None = None
-        # A URL may work only once, and that once is the engine's. And a renderer decodes media on
-        # the thread that serving uses, so a request that is in the right place already can wait.
-        self._outline = outline = job.request.outline()
-        self.look(not outline.media_urls and (lookup.source == "skipped" or not outline.media_at))
-
-    @property
-    def _needs_body(self) -> bool:
-        """Events with unknown parents can be placed only by the layout of a prompt sent there."""
-        cache = self._rank.cache
-        return self._lookup.may_render and (cache.missed_events or bool(cache.orphans))
-
-    @property
-    def _is_needed(self) -> bool:
-        return bool(self._rank.cache.orphans) and not self._lookup.prompt.exact
-
-    def look(self, may_start: bool = True) -> None:
-        lookup, job, behind = self._lookup, self._job, self._resolver.behind
-        if job and may_start and lookup.may_render and (lookup.wants_render or self._is_needed):
-            render = self._resolver.start_render(
-                job, self._replicas, lookup, Urgency.OPTIONAL, self._rank.backend
-            )
-            lookup.wants_render = False
-            if isinstance(render, str):
-                behind["shed"] += not lookup.was_shed
-                if render != "busy" and not lookup.was_shed:
-                    self._remember_content()
-                lookup.was_shed = True
-            else:
-                lookup.render, lookup.may_render = render, False
-                render.is_excused = bool(self._outline.media_urls)
-                render.when_done(self._count)
-        if lookup.render and not self._is_following:
-            self._is_following = lookup.render.has_followers = True
-            lookup.render.sent_to.append(self._rank)
-            lookup.render.when_done(self._settle)
-
-    def keep_body(
-        self, is_in_the_way: Callable[[], bool], release: Callable[[], None], waited_s: float = 0.0
-    ) -> None:
-        """From the first token, for as long as the request's events may yet call for a render."""
-        self.look()
-        if self._needs_body and self._has_unread_events(waited_s) and not is_in_the_way():
-            self._timer = asyncio.get_running_loop().call_later(
-                LOOK_EVERY_S, self.keep_body, is_in_the_way, release, waited_s + LOOK_EVERY_S
-            )
-        else:
-            self._job = self._timer = None
-            release()
-
-    def _has_unread_events(self, waited_s: float) -> bool:
-        rank = self._rank
-        # If the prompt filled no new block, the output has to fill one.
-        due_s = LAST_LOOK_S + SLOW_TOKEN_S * rank.cache.geometry.block_tokens
-        due_s += min(rank.stream.lag_s, LONGEST_LAG_S)
-        return rank.stream.state == "replaying" or waited_s < due_s
-
-    def close(self, served: bool) -> None:
-        if self._timer:
-            self._timer.cancel()
-        if served and self._job and self._needs_body:
-            asyncio.get_running_loop().call_later(LAST_LOOK_S, self.look)
-
-    def _remember_content(self) -> None:
-        """It gets no layout after all, so its next turn can find it only by that."""
-        content = self._resolver.contents.prompt(self._replicas.group, self._outline, 0)
-        self._rank.content_cache.remember(content.layout)
-
-    def _count(self, layout: Layout | str) -> None:
-        failed = "url_failed" if self._outline.media_urls else "failed"
-        self._resolver.behind[failed if isinstance(layout, str) else "done"] += 1
-
-    def _settle(self, layout: Layout | str) -> None:
-        if isinstance(layout, str):
-            self._remember_content()
-            return
-        booking, forecast = self._booking, self._booking.forecast
-        # Another group has other tokens, so its estimate stands.
-        peers = [one.cache for one in self._candidates if one.group == self._replicas.group]
-        if (best_tokens := forecast.settle(layout, peers)) is not None:
-            others_tokens = booking.best_tokens if len(peers) < len(self._candidates) else 0
-            booking.best_tokens = max(best_tokens, others_tokens)
-        forecast.learn(layout, time.monotonic())
-        for item in layout.media:
-            if item.offset + item.length > forecast.prompt.known_tokens:
-                self._rank.encoder.store(item.identifier, item.length)

@@ -9,8 +9,9 @@ from multidict import CIMultiDict
 
 from router.fleet.backend import Rank, Timed
 from router.fleet.health import Waiter
+from router.layout.follow_up import FollowUp
 from router.layout.renderers import with_fields
-from router.layout.resolver import FollowUp, Lookup
+from router.layout.resolver import Lookup
 from router.policy.dispatcher import Booking
 from router.protocol.apis import RESPONSES
 from router.protocol.errors import ApiError

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from router.cpu import CpuBudget
 from router.fleet.backend import Rank
 from router.fleet.fleet import Fleet
 from router.insight.causes import Analyst, Cache, Served
@@ -32,10 +33,7 @@ from router.routing.reader import WHOLE_BODY_BYTES, Readers, is_quick_to_read
 from router.routing.stats import Decision
 from router.settings import Settings
 
-SATURATED = 0.85  # of a core
-# What it may take: of the router's CPU time, and of the time that is left until it is saturated.
-CPU_SHARE, IDLE_SHARE = 0.01, 1 / 4
-BURST_S, MAX_LATE_S = 0.25, 0.002
+LEAST_SHARE, IDLE_SHARE, BURST_S = 0.01, 1 / 4, 0.25  # see CpuBudget
 # Bounds what is taken on in one tick, before saturation can show; by a rough cost of each request.
 MAX_BACKLOG_S, REQUEST_S, BYTE_S = 0.0125, 150e-6, 6e-9
 TICK_S, SLICE_S, TIDY_S = 0.05, 0.001, 1.0
@@ -46,26 +44,6 @@ SILENT_S = 15.0  # without a reading of an engine's counters, after which predic
 WINDOW_S, WINDOW_STEPS = 3600.0, 12
 MAX_MODELS, OTHER_MODELS = 64, "other"
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
-
-
-class Budget:
-    """The CPU time that the analysis may take now."""
-
-    def __init__(self) -> None:
-        self.credit_s = BURST_S
-        self._was_saturated = False
-
-    def earn(self, cpu_s: float, pause_s: float, late_s: float) -> None:
-        """With the router's CPU time over a pause that ended late by `late_s`."""
-        if pause_s:
-            # One full tick is only a scrape, or a burst of requests.
-            is_saturated = cpu_s >= SATURATED * (pause_s + late_s)
-            if is_saturated and self._was_saturated:
-                self.credit_s = min(0.0, self.credit_s)
-            self._was_saturated = is_saturated
-        # A router that waits for a core uses little CPU too, but its timers are late.
-        idle_s = max(0.0, SATURATED * pause_s - cpu_s) if late_s < MAX_LATE_S else 0.0
-        self.credit_s = min(BURST_S, self.credit_s + CPU_SHARE * cpu_s + IDLE_SHARE * idle_s)
 
 
 class _RankCache(Cache):
@@ -97,6 +75,7 @@ class Recorder:
         self, settings: Settings, fleet: Fleet, prefill_seconds: Callable[[Rank, int], float]
     ) -> None:
         self.analyst = Analyst()
+        self.budget = CpuBudget(LEAST_SHARE, IDLE_SHARE, BURST_S)
         self.tenants = list(settings.tenants) or [""]
         # A tenant who reaches the admin port could guess at a prompt, and watch `isolated`.
         self._hides_tenants = settings.admin_host not in _LOOPBACK
@@ -110,7 +89,6 @@ class Recorder:
         self._body_bytes, self._backlog_s = 0, 0.0
         self._readers = Readers()  # its own, so that no request waits for one
         self._ended: deque[tuple[Served, _RankCache, Request, Scope, Decision]] = deque()
-        self._budget = Budget()
         self._analyzed = self._skipped = 0.0  # requests, lately
         self._snapshots = deque([_Snapshot(time.monotonic(), Tally(), {})], WINDOW_STEPS)
 
@@ -119,7 +97,7 @@ class Recorder:
 
     def keep_body(self, job: Job) -> None:
         """For a moment, since the request itself lets go of it at its first token."""
-        if self._backlog_s >= self._budget.credit_s or self._backlog_s >= MAX_BACKLOG_S:
+        if self._backlog_s >= self.budget.credit_s or self._backlog_s >= MAX_BACKLOG_S:
             return
         request, size = job.request, job.body.size
         if (
@@ -188,14 +166,10 @@ class Recorder:
         cache.read_at = now
 
     async def run(self) -> None:
-        tidy_at, cpu_s = 0.0, time.process_time()
+        tidy_at = 0.0
         while True:
-            pause_s = 0 if self._bodies or self._unread or self._ended else TICK_S
-            due_at, before_s = time.monotonic() + pause_s, cpu_s
-            await asyncio.sleep(pause_s)
-            now, cpu_s = time.monotonic(), time.process_time()
-            self._budget.earn(cpu_s - before_s, pause_s, now - due_at)
-            if now >= tidy_at:
+            await asyncio.sleep(0 if self._bodies or self._unread or self._ended else TICK_S)
+            if (now := time.monotonic()) >= tidy_at:
                 self._tidy(now)
                 tidy_at = now + TIDY_S
             if self._unread:
@@ -210,7 +184,7 @@ class Recorder:
         del self._unread[request]
         # The loop's own time includes other work if it has waited.
         took_s = time.thread_time() - began_s if is_quick_to_read(body) else READER_BYTE_S * size
-        self._budget.credit_s -= took_s
+        self.budget.credit_s -= took_s
 
     def work(self) -> None:
         """One slice of what is waiting."""
@@ -225,7 +199,7 @@ class Recorder:
                 self._explain(*self._ended.popleft())
         if not (self._bodies or self._unread):
             self._body_bytes, self._backlog_s = 0, 0.0
-        self._budget.credit_s -= time.thread_time() - began_s
+        self.budget.credit_s -= time.thread_time() - began_s
 
     def _explain(
         self, served: Served, cache: _RankCache, request: Request, scope: Scope, decision: Decision

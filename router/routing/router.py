@@ -11,7 +11,8 @@ from itertools import count
 
 from router.fleet.backend import Rank
 from router.fleet.fleet import Fleet, Route
-from router.layout.resolver import FollowUp, Resolver
+from router.layout.follow_up import FollowUp
+from router.layout.resolver import Resolver
 from router.log import log, request_id
 from router.policy.dispatcher import Offer
 from router.protocol.apis import RESPONSES

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from router.fleet import subscriber
-from router.layout import resolver
+from router.layout import follow_up, resolver
 from tests.support.prompts import chat, words
 from tests.support.replies import answer, hang, stream
 from tests.support.waiting import eventually
@@ -24,14 +24,14 @@ FOR_EVER_S = 3600
 @pytest.fixture(autouse=True)
 def looks(monkeypatch):
     """Makes them quick, and lists how long each stream had waited at each."""
-    waits, keep_body = [], resolver.FollowUp.keep_body
+    waits, keep_body = [], follow_up.FollowUp.keep_body
 
     def spy(self, is_in_the_way, release, waited_s=0.0):
         waits.append(waited_s)
         keep_body(self, is_in_the_way, release, waited_s)
 
-    monkeypatch.setattr(resolver, "LOOK_EVERY_S", 0.01)
-    monkeypatch.setattr(resolver.FollowUp, "keep_body", spy)
+    monkeypatch.setattr(follow_up, "LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr(follow_up.FollowUp, "keep_body", spy)
     return waits
 
 
@@ -47,7 +47,7 @@ async def lossy(start_backend):
 async def test_a_stream_from_a_backend_whose_events_are_all_known_keeps_none(
     start_backend, start_router, monkeypatch
 ):
-    monkeypatch.setattr(resolver, "SLOW_TOKEN_S", FOR_EVER_S)
+    monkeypatch.setattr(follow_up, "SLOW_TOKEN_S", FOR_EVER_S)
     backend = await start_backend()
     router = await start_router(backend)
     backend.script("generate", stream(TOKEN, hang))
@@ -57,7 +57,7 @@ async def test_a_stream_from_a_backend_whose_events_are_all_known_keeps_none(
 
 
 async def test_a_long_stream_lets_go_although_events_were_missed(lossy, start_router, monkeypatch):
-    monkeypatch.setattr(resolver, "SLOW_TOKEN_S", 0)
+    monkeypatch.setattr(follow_up, "SLOW_TOKEN_S", 0)
     router = await start_router(lossy)
     async with router.open(FIRST) as reply:
         await reply.content.readany()
@@ -66,8 +66,8 @@ async def test_a_long_stream_lets_go_although_events_were_missed(lossy, start_ro
 
 
 async def test_an_engine_clock_far_behind_holds_no_body(lossy, start_router, monkeypatch):
-    monkeypatch.setattr(resolver, "SLOW_TOKEN_S", 0)
-    monkeypatch.setattr(resolver, "LONGEST_LAG_S", 0.05)
+    monkeypatch.setattr(follow_up, "SLOW_TOKEN_S", 0)
+    monkeypatch.setattr(follow_up, "LONGEST_LAG_S", 0.05)
     router = await start_router(lossy)
     lossy.publisher.publish_raw(msgspec.msgpack.encode([time.time() - FOR_EVER_S, [], 0]))
     await eventually(lambda: router.metric("event_batches_total"), 1)
@@ -79,7 +79,7 @@ async def test_an_engine_clock_far_behind_holds_no_body(lossy, start_router, mon
 async def test_a_render_that_is_shed_at_every_look_counts_once(
     lossy, start_router, monkeypatch, looks
 ):
-    monkeypatch.setattr(resolver, "SLOW_TOKEN_S", FOR_EVER_S)
+    monkeypatch.setattr(follow_up, "SLOW_TOKEN_S", FOR_EVER_S)
     monkeypatch.setattr(resolver.Resolver, "start_render", lambda *_: "busy")
     router = await start_router(lossy)
     async with router.open(FIRST) as reply:
@@ -95,8 +95,8 @@ async def test_a_render_that_is_shed_at_every_look_counts_once(
 async def test_a_store_long_after_the_first_token_still_teaches_the_prefix(
     lossy, start_router, monkeypatch, looks, delay
 ):
-    monkeypatch.setattr(resolver, "LAST_LOOK_S", 0)
-    monkeypatch.setattr(resolver, "SLOW_TOKEN_S", FOR_EVER_S if delay == "slow engine" else 0)
+    monkeypatch.setattr(follow_up, "LAST_LOOK_S", 0)
+    monkeypatch.setattr(follow_up, "SLOW_TOKEN_S", FOR_EVER_S if delay == "slow engine" else 0)
     router = await start_router(lossy)
     if delay == "event lag":
         lossy.publisher.publish_raw(msgspec.msgpack.encode([time.time() - FOR_EVER_S, [], 0]))
@@ -113,8 +113,8 @@ async def test_a_store_long_after_the_first_token_still_teaches_the_prefix(
 async def test_a_store_that_waits_behind_a_replay_still_teaches_the_prefix(
     start_backend, start_router, monkeypatch, looks
 ):
-    monkeypatch.setattr(resolver, "LAST_LOOK_S", 0)
-    monkeypatch.setattr(resolver, "SLOW_TOKEN_S", 0)
+    monkeypatch.setattr(follow_up, "LAST_LOOK_S", 0)
+    monkeypatch.setattr(follow_up, "SLOW_TOKEN_S", 0)
     monkeypatch.setattr(subscriber, "REPLAY_SILENCE_S", FOR_EVER_S)
     backend = await start_backend()
     backend.always["generate"] = stream(TOKEN, hang)
@@ -139,7 +139,7 @@ async def test_a_store_that_waits_behind_a_replay_still_teaches_the_prefix(
 async def test_a_stream_that_ends_gives_up_its_body_and_looks_a_last_time(
     lossy, start_router, monkeypatch
 ):
-    monkeypatch.setattr(resolver, "LOOK_EVERY_S", FOR_EVER_S)
+    monkeypatch.setattr(follow_up, "LOOK_EVERY_S", FOR_EVER_S)
     router = await start_router(lossy)
     end = asyncio.Event()
     lossy.script("generate", stream(TOKEN, end))
@@ -153,7 +153,7 @@ async def test_a_stream_that_ends_gives_up_its_body_and_looks_a_last_time(
 
 
 async def test_an_abandoned_stream_is_looked_at_no_more(lossy, start_router, monkeypatch, looks):
-    monkeypatch.setattr(resolver, "SLOW_TOKEN_S", FOR_EVER_S)
+    monkeypatch.setattr(follow_up, "SLOW_TOKEN_S", FOR_EVER_S)
     router = await start_router(lossy)
     async with router.open(FIRST) as reply:
         await reply.content.readany()
@@ -165,7 +165,7 @@ async def test_an_abandoned_stream_is_looked_at_no_more(lossy, start_router, mon
 
 
 async def test_a_kept_body_gives_way_to_later_ones(lossy, start_router, monkeypatch):
-    monkeypatch.setattr(resolver, "SLOW_TOKEN_S", FOR_EVER_S)
+    monkeypatch.setattr(follow_up, "SLOW_TOKEN_S", FOR_EVER_S)
     limits = {"body_bytes": FIRST_BYTES, "total_body_bytes": 3 * FIRST_BYTES}
     router = await start_router(lossy, limits=limits)
     async with router.open(FIRST) as reply:
@@ -190,7 +190,7 @@ async def test_a_whole_reply_has_its_last_look_although_bodies_are_many(lossy, s
 async def test_streams_crowd_out_no_request_while_the_renderer_is_dead(
     lossy, start_backend, start_router, stack, monkeypatch
 ):
-    monkeypatch.setattr(resolver, "LOOK_EVERY_S", FOR_EVER_S)
+    monkeypatch.setattr(follow_up, "LOOK_EVERY_S", FOR_EVER_S)
     renderer = await start_backend()
     limits = {"body_bytes": FIRST_BYTES, "total_body_bytes": 4 * FIRST_BYTES}
     router = await start_router(lossy, renderers=[renderer], limits=limits)

@@ -9,8 +9,8 @@ import pytest
 
 from router.cache.claims import Claim
 from router.cache.index import Forecast
+from router.layout.follow_up import FollowUp
 from router.layout.renderers import Render, RenderJob
-from router.layout.resolver import FollowUp
 from router.policy.demand import Demand
 from router.policy.dispatcher import Booking
 from router.protocol.request import Request

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from router import cpu
 from router.insight.tally import CAUSES
 from router.routing import reader, recorder
 from tests.support.prompts import COMPLETIONS, MODEL, body_for, chat, words
@@ -17,7 +18,7 @@ TENANTS = {name: {"api_key": f"key-{name}"} for name in ("ours", "theirs")}
 @pytest.fixture(autouse=True)
 def time_to_analyze(monkeypatch):
     """However slow the machine is, and though clients and engines share the router's process."""
-    for name in ("BURST_S", "MAX_BACKLOG_S", "SATURATED"):
+    for name in ("BURST_S", "MAX_BACKLOG_S"):
         monkeypatch.setattr(recorder, name, 60)
 
 
@@ -201,14 +202,16 @@ async def test_a_body_that_another_process_reads_is_analyzed(
 async def test_with_no_time_left_requests_are_only_counted(
     start_backend, start_router, monkeypatch
 ):
-    monkeypatch.setattr(recorder, "BURST_S", 0)
+    monkeypatch.setattr(recorder, "LEAST_SHARE", 0)
+    monkeypatch.setattr(recorder, "IDLE_SHARE", 0)
     router = await start_router(await start_backend())
+    budget = router.inside.metrics.recorder.budget
+    budget.credit_s = 0
     await router.post(P)
     assert await causes(router, 400) == {"unknown": 400}
     assert await router.metric("unanalyzed_prompt_tokens_total") == 400
 
-    monkeypatch.setattr(recorder, "BURST_S", 1)
-    monkeypatch.setattr(recorder, "CPU_SHARE", 1000)
+    budget.credit_s = 60
 
     async def is_analyzed():
         await router.post(chat(words(40, str(await router.metric("requests_total")))))
@@ -221,37 +224,15 @@ async def test_with_no_time_left_requests_are_only_counted(
 
 
 async def test_a_saturated_router_forfeits_its_burst(start_backend, start_router, monkeypatch):
+    monkeypatch.setattr(recorder, "LEAST_SHARE", 0)
     router = await start_router(await start_backend())
-    for name in ("SATURATED", "CPU_SHARE", "IDLE_SHARE"):
-        monkeypatch.setattr(recorder, name, 0)
+    monkeypatch.setattr(cpu, "SATURATED", 0)
 
     async def skipped():
         await router.post(P)
         return await router.metric("unanalyzed_prompt_tokens_total")
 
     await eventually(skipped)
-
-
-def analyzed_share(loads, late_s=0.0):
-    """Of ticks with these shares of a core, whose analysis would cost a twentieth of that."""
-    budget, analyzed_s = recorder.Budget(), 0.0
-    for load in loads:
-        cpu_s = load * recorder.TICK_S
-        cost_s = cpu_s / 20 if budget.credit_s > 0 else 0.0
-        budget.credit_s -= cost_s
-        analyzed_s += cost_s
-        budget.earn(cpu_s + cost_s, recorder.TICK_S, late_s)
-    return 20 * analyzed_s / (recorder.TICK_S * sum(loads))
-
-
-@pytest.mark.parametrize(
-    ("loads", "late_s", "share"),
-    [([0.65], 0, 1), ([0.05, 0.05, 1], 0, 1), ([0.95], 0, 0.2), ([0.4], 0.01, 0.2)],
-    ids=["busy", "bursts", "saturated", "waiting for a core"],
-)
-def test_only_a_router_with_no_time_to_spare_skips(monkeypatch, loads, late_s, share):
-    monkeypatch.undo()
-    assert analyzed_share(loads * 20_000, late_s) == pytest.approx(share, abs=0.03)
 
 
 async def test_the_report_forgets_and_the_metrics_do_not(start_backend, start_router, monkeypatch):

@@ -20,7 +20,8 @@ from bench.index_stalls import peak_bytes, print_stalls
 from bench.index_traffic import BLOCK, VOCABULARY, Traffic, offloaded, removed, salted, stored
 from bench.rig.report import print_table, progress
 from router.cache.backend import EVENT_TRAIL_S, BackendCache
-from router.cache.index import CacheIndex, Forecast
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex
 from router.engines.vllm.events import decode_batch
 from router.protocol.prompt import Layout, Prompt, pack_tokens
 from router.protocol.replies import Usage

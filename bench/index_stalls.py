@@ -23,6 +23,7 @@ from bench.index_traffic import BLOCK, VOCABULARY, Traffic, offloaded, removed, 
 from bench.rig.report import print_table, progress
 from router.cache.backend import BackendCache
 from router.cache.index import CacheIndex
+from router.cpu import collect_garbage_rarely
 from router.engines import vllm
 from router.engines.base import EventSource
 from router.fleet.inbox import event_context
@@ -53,8 +54,7 @@ def measure(backends: int, gpu_blocks: int, tier_blocks: int) -> dict[str, str]:
     frames = traffic.frames(int(max(gpu_blocks, tier_blocks) * (1.2 if backends > 1 else 1.5)))
     replayed = _long_history()
     gc.collect()
-    gc.freeze()
-    gc.set_threshold(10_000, 50, 100)  # as `serve` does
+    collect_garbage_rarely()
     before = peak_bytes()
 
     def apply(cache: BackendCache, frame: bytes) -> None:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from router.cache.index import CacheIndex, Forecast
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex
 from router.cache.keys import Geometry, layout_key
 from router.engines.identity import parse_models
 from router.engines.vllm import parse_layout, status

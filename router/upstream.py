@@ -27,12 +27,18 @@ CONNECT_TIMEOUT_S = 3.0
 DEAD_HOST_S = 30
 MAX_REPLY_BYTES = 16 << 20  # of one that the router reads itself: two million token ids
 _READ_AHEAD_BYTES = 1 << 17
-_JOINED_BYTES = 1 << 14  # copying more costs more than a gathered write
 _WRITE_BYTES = _MAX_HEAD_BYTES = 1 << 20
 # `istr` saves folding their case at each look-up.
 _HOP_BY_HOP = [*map(istr, ("Keep-Alive", "Transfer-Encoding", "TE", "Trailer", "Upgrade"))]
 _HOP_BY_HOP += map(istr, ("Proxy-Authorization", "Proxy-Connection"))
+MAX_SUNK_BYTES = 16384  # of a piece that goes straight to a sink
+# By the length of a whole chunk, the line that it begins with.
+_SIZE_LINES = {len(x := b"%x\r\n" % size) + size + 2: x for size in range(2, 2048)}
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+# Takes one HTTP chunk and where its data begins, and says whether it has dealt with it.
+Sink = Callable[[bytes, int], bool]
 
 
 class UpstreamError(OSError):
@@ -54,6 +60,12 @@ class ReplyTooLargeError(UpstreamError):
 class Connection(asyncio.Protocol):
     """Carries one request at a time. Once `send` has returned, it is that request's reply."""
 
+    __slots__ = (
+        *("_arrival", "_has_ended", "_heard_at", "_is_between_chunks", "_is_head", "_is_reusable"),
+        *("_may_write", "_origin", "_parser", "_silence_s", "_sink", "_transport", "_unread"),
+        *("_unread_bytes", "_unsent", "headers", "idle_since", "is_closed", "on_body", "status"),
+    )
+
     def __init__(self, origin: "_Origin") -> None:
         self.status = 0
         self.headers: CIMultiDict[str] = CIMultiDict()
@@ -65,20 +77,21 @@ class Connection(asyncio.Protocol):
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._unsent: deque[memoryview] = deque()
         self._may_write = self._has_ended = True
-        self._is_head = self._is_reusable = False
+        self._is_head = self._is_reusable = self._is_between_chunks = False
         self._silence_s: float | None = None
         self._heard_at = 0.0
-        self._sink: Callable[[bytes], bool] | None = None
+        self._sink: Sink | None = None
         self._unread_bytes = 0
         self._arrival: asyncio.Future[None] | None = None
 
     async def send(self, head: bytes, body: Sequence[bytes], silence_s: float | None) -> None:
         self.status, self.headers, self._has_ended = 0, CIMultiDict(), False
         self._is_head, self._silence_s = head.startswith(b"HEAD "), silence_s
-        if (size := sum(map(len, body))) <= _JOINED_BYTES:
-            self._transport.write(b"".join((head, *body)))
-        elif size <= _WRITE_BYTES:
-            self._transport.writelines((head, *filter(None, body)))
+        self._is_between_chunks = False
+        if sum(map(len, body)) <= _WRITE_BYTES:
+            # A system call leaves the CPU's caches cold. So the requests of one turn of the loop
+            # are all routed before any is written, which saves a tenth of a busy router's time.
+            self._origin.loop.call_soon(self._write, (head, *filter(None, body)))
         else:  # beside the read, since an engine may refuse a body before it has all of it
             self._unsent.extend(map(memoryview, (head, *body)))
             self._upload()
@@ -90,7 +103,7 @@ class Connection(asyncio.Protocol):
     def is_read(self) -> bool:
         return self._has_ended and not self._unread
 
-    async def read(self, sink: Callable[[bytes], bool] | None = None) -> bytes:
+    async def read(self, sink: Sink | None = None) -> bytes:
         """All that has arrived, or nothing at the end. Raises OSError.
 
         While it waits, pieces go straight to `sink`, until that declines one.
@@ -141,6 +154,10 @@ class Connection(asyncio.Protocol):
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
+    def _write(self, pieces: Sequence[bytes]) -> None:
+        if not self._transport.is_closing():
+            self._transport.writelines(pieces)
+
     def _upload(self) -> None:
         """In turns, since a fast reader would never make the writes pause."""
         room = _WRITE_BYTES
@@ -159,18 +176,30 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        if self._silence_s:
+            self._heard_at = time.monotonic()
+        # One whole chunk would leave the parser as it finds it.
+        if (sink := self._sink) and self._is_between_chunks:
+            line = _SIZE_LINES.get(len(data))
+            if line and data.startswith(line) and sink(data, len(line)):
+                return None
+        return self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
         if self._has_ended or not self._parser:
             return self.close()  # nobody asked
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             return self.close()
-        if self._silence_s:
-            self._heard_at = time.monotonic()
+        # Else the next chunk's size has begun.
+        self._is_between_chunks &= data.endswith(b"\r\n")
         unread = self._unread
-        if self._sink and unread and self._sink(b"".join(unread)):
-            unread.clear()
-            return self._wake() if self._has_ended else None
+        if self._sink and 0 < len(piece := b"".join(unread)) <= MAX_SUNK_BYTES:
+            chunk = chunked(piece)
+            if self._sink(chunk, len(chunk) - len(piece) - 2):
+                unread.clear()
+                return self._wake() if self._has_ended else None
         self._sink = None
         self._unread_bytes += len(data)
         if not unread:
@@ -215,8 +244,14 @@ class Connection(asyncio.Protocol):
             self.status, self._has_ended = status, self._is_head
             self._is_reusable = self._parser.should_keep_alive() and not self._is_head
 
+    def on_chunk_header(self) -> None:
+        self._is_between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._is_between_chunks = True
+
     def on_message_complete(self) -> None:
-        self._has_ended = bool(self.status)
+        self._has_ended, self._is_between_chunks = bool(self.status), False
 
 
 class _Origin:
@@ -234,9 +269,11 @@ class _Origin:
             self.idle.popleft().close()
 
     def take_idle(self) -> Connection | None:
-        self.close_idle(KEEP_ALIVE_S)
         while self.idle:
-            if not (connection := self.idle.pop()).is_closed:
+            connection = self.idle.pop()
+            if connection.idle_since <= time.monotonic() - KEEP_ALIVE_S:
+                connection.close()
+            elif not connection.is_closed:
                 return connection
         return None
 
@@ -352,6 +389,15 @@ def _notice_a_dead_host(tcp: socket.socket) -> None:
         tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, pause_s)
         tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, pause_s)
         tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, DEAD_HOST_S * 1000)
+
+
+def chunked(piece: bytes) -> bytes:
+    """`piece` must not be empty, since such a chunk ends the body."""
+    return b"%x\r\n%b\r\n" % (len(piece), piece)
+
+
+def unchunked(chunk: bytes) -> bytes:
+    return chunk[chunk.index(b"\n") + 1 : -2]
 
 
 def end_to_end(headers: CIMultiDict[str]) -> CIMultiDict[str]:

@@ -17,7 +17,8 @@ from bench.simulator.peers import LMetric
 from bench.simulator.tier import Offloaded
 from router.cache.backend import BackendCache
 from router.cache.events import BlockRemoved, BlockStored, Event
-from router.cache.index import CacheIndex, Forecast, Hit
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex, Hit
 from router.fleet.backend import Rank
 from router.fleet.fleet import Fleet
 from router.layout.resolver import Lookup

@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from router.admin.causes import cause_metrics
 from router.admin.scaling import pools
 from router.cache.backend import SKIP_REASONS
-from router.cache.index import CAUSES
+from router.cache.forecast import CAUSES
 from router.fleet.backend import Rank
 from router.fleet.discovery import KINDS, Discovery
 from router.fleet.fleet import Fleet

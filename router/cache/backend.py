@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Iterable
 
 import xxhash
@@ -68,7 +68,7 @@ class BackendCache:
         self._replace_table()
         self._forget_tiers(self.missed_events)
         # Requests whose blocks the events have yet to show, each with those that may overtake it.
-        self.in_flight: OrderedDict[Claim, list[Claim]] = OrderedDict()
+        self.in_flight: dict[Claim, list[Claim]] = {}
         self.heard_until_s = -math.inf  # the events of what was done by then are in
         self.drops_last_block = False
         self._lead_group: int | None = None
@@ -351,13 +351,14 @@ class BackendCache:
 
     def add_in_flight(self, claim: Claim) -> list[Claim]:
         """Returns a list that gains the later ones which may overtake it, up to MAX_IN_FLIGHT."""
+        never = math.inf
         for other, later in self.in_flight.items():
-            if other.done_s == math.inf and len(later) < MAX_IN_FLIGHT:
+            if other.done_s == never and len(later) < MAX_IN_FLIGHT:
                 later.append(claim)
         later = self.in_flight[claim] = []
         if len(self.in_flight) > MAX_IN_FLIGHT:
-            oldest, _ = self.in_flight.popitem(last=False)
-            oldest.is_raced |= oldest.done_s == math.inf
+            del self.in_flight[oldest := next(iter(self.in_flight))]
+            oldest.is_raced |= oldest.done_s == never
         return later
 
     def note_announced(self, claim: Claim) -> None:
@@ -367,8 +368,9 @@ class BackendCache:
 
     def expire_in_flight(self, now: float) -> None:
         self.heard_until_s = max(self.heard_until_s, now - EVENT_TRAIL_S)
-        while self.in_flight and next(iter(self.in_flight)).done_s <= self.heard_until_s:
-            self.in_flight.popitem(last=False)
+        in_flight = self.in_flight
+        while in_flight and (oldest := next(iter(in_flight))).done_s <= self.heard_until_s:
+            del in_flight[oldest]
 
     @property
     def expects_orphans(self) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import os
 import resource
 import signal
@@ -16,6 +15,7 @@ from router.admin.logs import set_up_logs
 from router.app import running
 from router.cli.config import load_settings
 from router.cli.options import settings_options
+from router.cpu import collect_garbage_rarely
 from router.fleet.discovery import DiscoveryError
 from router.log import log
 from router.proxy.listener import ListenError
@@ -56,9 +56,7 @@ async def _serve(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with running(settings) as router:
-        # A full collection walks the whole index, and requests wait for it.
-        gc.freeze()
-        gc.set_threshold(10_000, 50, 100)
+        collect_garbage_rarely()
         log.info(
             "Serving on %s://%s:%d, with status and metrics at http://%s:%d",
             "https" if settings.tls.cert_file else "http",

@@ -15,7 +15,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Self
 
-from router.cache.index import Forecast
+from router.cache.forecast import Forecast
 from router.log import Warnings, log
 
 STRIKES = 3

@@ -45,7 +45,7 @@ async def messages(
 ) -> AsyncGenerator[list[bytes], None]:
     """Ends after a silence. Reads what has queued up directly, as a future each costs too much."""
     direct: zmq.Socket[bytes] = zmq.Socket.shadow(socket.underlying)
-    while await socket.poll(silence_s and int(silence_s * 1000)):
+    while True:
         slice_s = MIN_SLICE_S
         with contextlib.suppress(zmq.Again):
             while True:
@@ -53,6 +53,20 @@ async def messages(
                 while monotonic() < pause_at:
                     yield direct.recv_multipart(zmq.NOBLOCK)
                 slice_s = await _give_way(socket)
+        try:
+            await _signalled(direct.fileno(), silence_s)
+        except TimeoutError:
+            return
+
+
+async def _signalled(descriptor: int, timeout_s: float | None) -> None:
+    """For a socket that has just been found empty. It takes a fraction of pyzmq's `poll`."""
+    loop, signal = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, signal.set)
+    try:
+        await asyncio.wait_for(signal.wait(), timeout_s)
+    finally:
+        loop.remove_reader(descriptor)
 
 
 async def _give_way(socket: object) -> float:

@@ -2,7 +2,7 @@
 
 import math
 
-from router.cache.index import Forecast
+from router.cache.forecast import Forecast
 from router.policy.costs import Cost
 from router.policy.demand import Demand
 from router.policy.pulls import transfer_work

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import compress, groupby
 from operator import attrgetter
 
-from router.cache.index import CacheIndex, Forecast, Hit
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex, Hit
 from router.policy import scaling
 from router.policy.booking import Booking
 from router.policy.costs import CopyCredits, Cost, batch_work, price
@@ -211,7 +212,7 @@ class Dispatcher:
         self._credits.record(group, chosen)
         booking = self._enter(demand, chosen, max(map(_HIT_TOKENS, costs)), now)
         if self._by_cost and demand.generates and chosen.prompt.total_tokens >= MIN_TOKENS:
-            self._warmer.note(booking, shared, now)
+            self._warmer.note(booking, shared, demand.awaits_layout, now)
         return booking
 
     def _enter(self, demand: Demand, chosen: Cost, best_tokens: int, now: float) -> Booking:

@@ -111,8 +111,9 @@ class Prefixes:
                 shared = Prefix(key, group, tokens[: hit * TOKEN_BYTES], *names, now)
             shared.uses, shared.used_at = shared.uses_at(now) + 1, now
             self._shared.put(shared)
+            self._shared.trim(MAX_SHARED, MAX_SHARED_BYTES, now)
         self._conversations.put(latest)
-        self.trim(now)
+        self._conversations.trim(MAX_CONVERSATIONS, MAX_CONVERSATION_BYTES, now)
         return latest if latest.key in self._conversations else None
 
     def trim(self, now: float) -> None:

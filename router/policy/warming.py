@@ -57,10 +57,10 @@ class Warmer:
         self._late: deque[tuple[Booking, int, float]] = deque()
         self._looks = 0
 
-    def note(self, booking: Booking, shared_tokens: int, now: float) -> None:
+    def note(self, booking: Booking, shared_tokens: int, awaits_layout: bool, now: float) -> None:
         """With each user's request, and the longest hit that another target had for it."""
         prompt = booking.forecast.prompt
-        if prompt.exact or prompt.layout.is_content:
+        if prompt.exact or prompt.layout.is_content or not awaits_layout:
             self._remember(booking, shared_tokens, now)
             return
         self._late.append((booking, shared_tokens, now))

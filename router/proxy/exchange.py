@@ -11,6 +11,7 @@ from multidict import CIMultiDict
 from router.client import Client
 from router.protocol.errors import ApiError
 from router.routing.intake import Body
+from router.upstream import chunked
 
 if TYPE_CHECKING:
     from router.proxy.connection import Connection
@@ -22,10 +23,10 @@ class Exchange(Client):
     __slots__ = (
         "_arrival",
         "_is_broken",
-        "_is_chunked",
         "_unread",
         "connection",
         "has_ended",
+        "is_chunked",
         "is_complete",
         "is_upgrade",
         "keeps_alive",
@@ -55,9 +56,10 @@ class Exchange(Client):
         self.unread_bytes = 0
         self.status = 0  # once the reply has begun
         self.has_ended = False  # the reply
+        self.is_chunked = False  # the reply
         self._unread: list[bytes] = []
         self._arrival: asyncio.Future[None] | None = None
-        self._is_broken = self._is_chunked = False
+        self._is_broken = False
 
     @property
     def remote(self) -> str | None:
@@ -136,18 +138,18 @@ class Exchange(Client):
         """A reply that comes in pieces."""
         if "Content-Length" not in headers:
             if self.version == "1.1":
-                headers["Transfer-Encoding"], self._is_chunked = "chunked", True
-                piece = piece and b"%x\r\n%b\r\n" % (len(piece), piece)
+                headers["Transfer-Encoding"], self.is_chunked = "chunked", True
+                piece = piece and chunked(piece)
             else:  # HTTP/1.0, which nginx speaks to its upstreams, ends a body by closing
                 self.keeps_alive = False
         self.connection.write(self._reply_head(status, headers) + piece)
 
     def write(self, piece: bytes) -> None:
         """`piece` must not be empty."""
-        self.connection.write(b"%x\r\n%b\r\n" % (len(piece), piece) if self._is_chunked else piece)
+        self.connection.write(chunked(piece) if self.is_chunked else piece)
 
     def end(self) -> None:
-        if self._is_chunked:
+        if self.is_chunked:
             self.connection.write(b"0\r\n\r\n")
         self.has_ended = True
 

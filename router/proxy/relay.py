@@ -17,16 +17,14 @@ from router.protocol import replies
 from router.protocol.apis import Api
 from router.protocol.errors import ApiError
 from router.proxy.exchange import Exchange
+from router.proxy.splice import COMMENT, LAST_PIECES, Progress, Splice
 from router.routing.door import shown_headers
-from router.upstream import Connection, Upstream, end_to_end
+from router.upstream import MAX_SUNK_BYTES, Connection, Upstream, end_to_end
 
 # The headers wait too, so that they name the backend that answers. Then they go, before a proxy
 # in front gives up on them, and the stream can still move.
 HOLD_HEADERS_S = 15.0
 _MAX_HELD_BYTES = 8 << 20
-# Between its first token and these last pieces, a stream says nothing that routing needs.
-_LAST_PIECES, _MAX_UNFED_BYTES = 4, 16384
-_COMMENT = ord(":")
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,9})')
 
 Feed = Callable[[bytes], None]
@@ -48,10 +46,6 @@ class Attempt(msgspec.Struct, gc=False):
     may_reuse: bool  # a kept connection
     may_hold: bool  # a stream's opening events
     may_go_ahead: bool  # its first token, before routing has heard of it
-
-
-class Progress(Protocol):
-    has_progressed: bool
 
 
 class Relaying(Protocol):
@@ -79,6 +73,7 @@ class Relay(Relaying):
         self._sends_events = self._is_ahead = False
         self._last = b""  # piece that the client was sent, other than comments
         self._unfed: deque[bytes] | None = None  # from a stream's first token
+        self._splice: Splice | None = None  # likewise
 
     async def begin(self, attempt: Attempt) -> tuple[int, bytes]:
         if self._is_ahead:  # it was called back from a stalled engine just as that answered
@@ -155,7 +150,6 @@ class Relay(Relaying):
         return client.status
 
     async def _stream(self, answer: Connection, api: Api | None, piece: bytes) -> None:
-        self._may_be_aborted = replies.abort_sign(api)
         while piece:
             if api and (end := replies.aborted_at(api, piece)) is not None:
                 self._send(answer, piece[:end])
@@ -166,12 +160,13 @@ class Relay(Relaying):
             self._note(api, piece)
             await self._client.connection.drain()  # which in turn stops our reading
             piece = await (self._read_events(answer) if self._is_stream else answer.read())
+            self._catch_up()
             if api and not piece and replies.is_cut_short(self._last):
                 raise AbortedError
         self._send(answer, b"")
 
     def _note(self, api: Api | None, piece: bytes) -> None:
-        if self._unfed is not None and len(piece) <= _MAX_UNFED_BYTES and piece[0] != _COMMENT:
+        if self._unfed is not None and len(piece) <= MAX_SUNK_BYTES and piece[0] != COMMENT:
             self._unfed.append(piece)
             self._progress.has_progressed = True
             return
@@ -180,27 +175,18 @@ class Relay(Relaying):
         self._feed(piece)
         may_skip = self._unfed is None and self._is_stream
         if may_skip and (self._has_token or not api or replies.opening_status(api, piece) == 200):
-            self._unfed = deque(maxlen=_LAST_PIECES)
+            self._unfed = deque(maxlen=LAST_PIECES)
+            self._splice = Splice(self._client, replies.abort_sign(api), self._progress)
 
-    def _pass(self, piece: bytes) -> bool:
-        """What `_stream` would do with ordinary events, but without waking its task."""
-        client = self._client
-        if (
-            self._unfed is None
-            or piece[-2:] != b"\n\n"
-            or piece[0] == _COMMENT
-            or len(piece) > _MAX_UNFED_BYTES
-            or self._may_be_aborted(piece)
-            or not client.connection.may_write
-        ):
-            return False
-        client.write(piece)
-        self._unfed.append(piece)
-        self._last, self._progress.has_progressed = piece, True
-        return True
+    def _catch_up(self) -> None:
+        if self._splice and self._unfed is not None and (pieces := self._splice.take_last()):
+            self._unfed += pieces
+            self._last = pieces[-1]
 
     def release(self) -> None:
-        answer, unfed, self._answer, self._unfed = self._answer, self._unfed, None, None
+        self._catch_up()
+        answer, unfed = self._answer, self._unfed
+        self._answer = self._unfed = self._splice = None
         if answer:
             answer.release()
         if unfed:
@@ -231,13 +217,13 @@ class Relay(Relaying):
             self._client.start(answer.status, headers, piece)
         elif piece:
             self._client.write(piece)
-        if piece and not (piece[0] == _COMMENT and piece == replies.keep_alives(piece)):
+        if piece and not (piece[0] == COMMENT and piece == replies.keep_alives(piece)):
             self._last = piece
 
     async def _read_events(self, answer: Connection) -> bytes:
         """Only whole events, so that an error event can follow any piece."""
-        partial = self._partial
-        while piece := await answer.read(None if partial else self._pass):
+        partial, sink = self._partial, self._splice.offer if self._splice else None
+        while piece := await answer.read(None if partial else sink):
             if not partial and piece.endswith(b"\n\n"):
                 return piece
             partial += piece

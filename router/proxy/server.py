@@ -1,5 +1,6 @@
 """The main port's routes, and the way of a request. No other path can reach an engine."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -72,6 +73,8 @@ class Proxy(FrontDoor):
                 try:
                     if status := await self._relay(client, plan, relay):
                         trace.status = status
+                        # The replies of one turn of the loop go out before any is checked.
+                        await asyncio.sleep(0)
                         return
                 except (UpstreamError, StalledError, AbortedError, TimeoutError) as error:
                     self.retries.after_error(plan, error)

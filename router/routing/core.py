@@ -182,7 +182,7 @@ class Core:
         return self._fleet.routes[None if job.is_unlisted else job.request.model]
 
     def _adapter(self, job: Job) -> str | None:
-        is_adapter = job.is_unlisted or self._route(job).is_adapter
+        is_adapter = job.is_unlisted or self._fleet.routes[job.request.model].is_adapter
         return job.request.model if is_adapter and job.request.path not in TOKENIZING else None
 
     def _first_demand(self, job: Job) -> Demand:
@@ -271,6 +271,7 @@ def _demand(job: Job, ranks: list[Rank], prompts: Prompts) -> Demand:
     limit, generates = request.max_output_tokens, request.path in GENERATING
     demand = Demand(ranks, prompts, name, priority, request.streamed, limit, generates)
     demand.batch, demand.samples = request.prompts, request.samples
+    demand.awaits_layout = any(one.wants_render or one.render for one in job.lookups.values())
     return demand
 
 

@@ -45,6 +45,15 @@ class Observer:
 
 
 class Plan:
+    __slots__ = (  # more than Python keeps without a dict for each
+        *("__weakref__", "_adapter", "_clock", "_has_begun", "_hit_counter", "_is_decoder"),
+        *("_is_served", "_observer", "_sees_events", "_started_at", "_stats", "_url_source"),
+        *("backend", "basis", "booking", "candidates", "fields", "follow_up", "grids"),
+        *("interruption", "is_checked", "is_open", "is_own_hit", "job", "lookup", "mismatch"),
+        *("outcome", "predicted_tokens", "prefill", "prompt_tokens", "rank", "scanner", "source"),
+        *("status", "waiter"),
+    )
+
     def __init__(
         self,
         job: Job,
@@ -282,14 +291,13 @@ class Plan:
             decision.predicted_tokens = int(scale * decision.predicted_tokens)
             self._observer.measured(self, usage.prompt_tokens)
         stats = self._stats.backends[backend.url]
+        sums = stats.unverified if actual is None else stats.verified
+        sums["requests"] += 1
+        sums["predicted_requests"] += decision.is_predicted
+        sums["prompt_tokens"] += decision.prompt_tokens
         # A hit that the index did not know of was available all the same.
-        best_tokens = max(decision.best_tokens, actual or 0)
-        for sums in (stats.served,) if actual is None else (stats.served, stats.verified):
-            sums["requests"] += 1
-            sums["predicted_requests"] += decision.is_predicted
-            sums["prompt_tokens"] += decision.prompt_tokens
-            sums["best_cached_tokens"] += best_tokens
-            sums["predicted_cached_tokens"] += decision.predicted_tokens
+        sums["best_cached_tokens"] += max(decision.best_tokens, actual or 0)
+        sums["predicted_cached_tokens"] += decision.predicted_tokens
         if usage:
             self._check(usage, decision)
 

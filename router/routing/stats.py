@@ -90,18 +90,22 @@ class Tracer(Protocol):
 class BackendStats:
     def __init__(self) -> None:
         self.outcomes: Counts = defaultdict(int)
-        # Requests and their tokens: of all that were served, and of those that reported a hit.
-        self.served: Counts = defaultdict(int)
+        # Served requests and their tokens, by whether they reported a hit.
         self.verified: Counts = defaultdict(int)
+        self.unverified: Counts = defaultdict(int)
         self.checked: Counts = defaultdict(int)  # by basis
         self.matched: Counts = defaultdict(int)
         self.mismatches: Counts = defaultdict(int)  # by cause
         self.recent_causes: deque[str | None] = deque(maxlen=RECENT_CHECKS)
 
+    @property
+    def served(self) -> Counter[str]:
+        return Counter(self.verified) + Counter(self.unverified)
+
     @classmethod
     def sum_of(cls, every: Collection["BackendStats"]) -> "BackendStats":
         total = cls()
-        for name in ("served", "verified", "checked", "matched", "mismatches"):
+        for name in ("verified", "unverified", "checked", "matched", "mismatches"):
             sums = getattr(total, name)
             for one in every:
                 for key, count in getattr(one, name).items():

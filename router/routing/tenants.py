@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Mapping
 
-from multidict import CIMultiDict
+from multidict import CIMultiDict, istr
 
 from router.engines.identity import RANK_HEADERS, STEERING_HEADERS
 from router.fleet.backend import Backend
@@ -21,7 +21,7 @@ from router.settings import Settings, TenantSettings
 from router.upstream import drop, end_to_end
 
 _OTHER_INFERENCE = {*JSON_PASS_THROUGH, *FORM_PASS_THROUGH, REALTIME} - {*TOKENIZING}
-_NOT_FORWARDED = ("Host", "Content-Length", "Expect", *RANK_HEADERS)
+_NOT_FORWARDED = [*map(istr, ("Host", "Content-Length", "Expect", *RANK_HEADERS))]
 _STEERS = re.compile("|".join(map(re.escape, STEERING_HEADERS)), re.IGNORECASE).match
 # Engines ask for no key on any other route, such as /tokenize or /score.
 _GUARDED_ROUTES = ("/v1", "/v2", "/cohere")
@@ -88,7 +88,8 @@ class Tenants:
         drop(received, (*_NOT_FORWARDED, *KEY_HEADERS) if self._tenants else _NOT_FORWARDED)
         if not self._may_steer:
             drop(received, [*filter(_STEERS, received)])
-        received.update(self._backend_headers)
+        if self._backend_headers:
+            received.update(self._backend_headers)
         if self._fleet.keyed and path.startswith(_GUARDED_ROUTES):
             await self.prove(sender, None)
         return sender

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import itertools
 import signal
 import socket
@@ -16,6 +15,7 @@ from multidict import CIMultiDict
 
 from router.admin.logs import set_up_logs
 from router.client import Response
+from router.cpu import collect_garbage_rarely
 from router.layout.renderers import LayoutAnswer, LayoutQuestion, fetch_layout
 from router.protocol.apis import APIS, REALTIME
 from router.protocol.errors import ApiError
@@ -221,8 +221,7 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     level, log_format, *descriptors = sys.argv[1:]
     set_up_logs(level, as_json=log_format == "json")
-    gc.freeze()
-    gc.set_threshold(10_000, 50, 100)
+    collect_garbage_rarely()
     uvloop.run(work(*(socket.socket(fileno=int(number)) for number in descriptors)))
 
 

@@ -12,7 +12,8 @@ from router.layout.renderers import LayoutAnswer, LayoutQuestion, fetch_layout
 from router.protocol.apis import Api
 from router.protocol.errors import ApiError
 from router.protocol.request import Caller, Request
-from router.proxy.relay import Attempt, Feed, Progress, Relaying
+from router.proxy.relay import Attempt, Feed, Relaying
+from router.proxy.splice import Progress
 from router.routing.intake import Body
 from router.upstream import Upstream
 from router.workers.link import Link

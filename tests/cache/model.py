@@ -5,7 +5,8 @@ from collections import Counter
 
 import msgpack
 
-from router.cache.index import CacheIndex, Forecast
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex
 from router.engines.vllm.events import decode_batch
 from router.protocol.prompt import Layout, MediaItem, Prompt, pack_tokens
 from router.protocol.replies import Usage

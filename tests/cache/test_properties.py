@@ -7,7 +7,8 @@ import pytest
 
 from router.cache import blocks, tree
 from router.cache.cursor import EventCursor
-from router.cache.index import CacheIndex, Forecast
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex
 from router.protocol.prompt import Prompt
 from tests.cache.model import (
     BLOCK,

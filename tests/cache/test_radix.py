@@ -6,7 +6,8 @@ import pytest
 
 from router.cache import tree
 from router.cache.events import BlockRemoved, BlockStored
-from router.cache.index import CacheIndex, Forecast
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex
 from router.engines.sglang import decode_batch
 from router.protocol.prompt import Layout, Prompt, pack_tokens
 from tests.support.radix import RadixCache

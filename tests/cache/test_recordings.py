@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from router.cache.index import CacheIndex, Forecast
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex
 from router.engines.vllm import parse_layout
 from router.engines.vllm.events import decode_batch
 from router.protocol.prompt import Prompt

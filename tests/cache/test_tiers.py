@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from router.cache import tiers
-from router.cache.index import CacheIndex, Forecast
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex
 from router.protocol.prompt import Prompt
 from tests.cache.model import (
     BLOCK,
@@ -87,9 +88,9 @@ def test_pulled_blocks_are_announced_in_the_tier_first(source, is_first_request)
         puller.store(Q)
     forecast, hashes = pull(puller, source), source.engine.hashes(P)
     puller.publish(*(hashes_only([one], group_idx=0) for one in hashes[::-1]))
-    assert not forecast.is_announced
+    assert puller.cache.claims
     puller.store(P)
-    assert forecast.is_announced
+    assert not puller.cache.claims
     assert forecast.stayed_exact()
     puller.publish(removed(hashes))
     assert puller.hit(P).cpu_tokens == 8 * BLOCK

@@ -3,7 +3,8 @@
 import base64
 from typing import NamedTuple
 
-from router.cache.index import CacheIndex, Forecast, Hit
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex, Hit
 from router.engines.vllm.events import decode_batch
 from router.protocol.prompt import Layout, Prompt, pack_tokens
 from router.protocol.replies import Usage

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 
 from router.cache.claims import Claim
-from router.cache.index import Forecast
+from router.cache.forecast import Forecast
 from router.layout.follow_up import FollowUp
 from router.layout.renderers import Render, RenderJob
 from router.policy.demand import Demand

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import zmq.asyncio
 
-from router.cache.index import CacheIndex, Forecast
+from router.cache.forecast import Forecast
+from router.cache.index import CacheIndex
 from router.engines import sglang
 from router.fleet import levels
 from router.fleet.monitor import configure_cache

@@ -55,7 +55,7 @@ MIN_CONTENT_LEAD = 0.25
 # URLs, which bounds their memory. One that is forgotten only counts as new again.
 MAX_FETCHED_URLS = 100_000
 # The CpuBudget of renders behind. Its least share keeps a saturated router learning and checking.
-LEAST_SHARE, IDLE_SHARE, BURST_S = 0.04, 1.0, 0.1
+LEAST_SHARE, IDLE_SHARE, BURST_S = 0.04, 1.0, 0.05
 # About what one takes of the router's CPU time, and how much more for each byte of text.
 RENDER_CPU_S, BYTE_CPU_S = 400e-6, 15e-9
 

@@ -2,7 +2,11 @@ import asyncio
 import contextlib
 import ctypes
 import io
+import itertools
 import json
+import operator
+import random
+import re
 import socket
 import struct
 import sys
@@ -144,3 +148,63 @@ async def test_a_connection_whose_reader_has_yet_to_wake_is_not_used_again(ask):
     async with asyncio.timeout(PATIENCE_S):
         assert await read_all(await ask(whole(b"second"))) == b"second"
     assert await reading == b""
+
+
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+EVENT = b"data: 1\n\n"
+
+
+async def read_in_turn(reply, reads):
+    """All of the body in its order, and what of it went to a sink that takes whole events."""
+    body, sunk = [], []
+
+    def sink(chunk, start):
+        if is_taken := chunk.endswith(b"\n\n\r\n"):
+            assert chunk == upstream.chunked(chunk[start:-2])
+            body.append(chunk[start:-2])
+            sunk.append(chunk)
+        return is_taken
+
+    async def read():
+        while piece := await reply.read(sink):
+            body.append(piece)
+
+    (reading,) = in_background([read()])
+    for data in reads:
+        await asyncio.sleep(0)
+        reply.data_received(data)
+    await reading
+    reply.release()
+    return b"".join(body), sunk
+
+
+async def test_whole_chunks_go_to_the_sink_as_they_came(ask):
+    chunks = [upstream.chunked(b"data: %d\n\n" % 10**digits) for digits in range(20)]
+    _, sunk = await read_in_turn(await ask(CHUNKED), [*chunks, b"0\r\n\r\n"])
+    assert all(map(operator.is_, sunk[1:], chunks[1:]))
+    assert sunk == chunks
+
+
+@pytest.mark.parametrize(
+    ("reads", "body"),
+    [
+        ([b"f\r\n", b"9\r\n" + EVENT + b"\r\n", b"!\r\n"], b"9\r\n" + EVENT + b"\r\n!"),
+        ([b"1", b"9\r\n" + EVENT + b"\r\n", b"x" * 14 + b"\r\n"], EVENT + b"\r\n" + b"x" * 14),
+    ],
+    ids=["in a chunk", "in a size"],
+)
+async def test_a_read_that_only_looks_like_a_chunk_is_parsed(ask, reads, body):
+    reads = [upstream.chunked(EVENT), *reads, b"0\r\n\r\n"]
+    assert (await read_in_turn(await ask(CHUNKED), reads))[0] == EVENT + body
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_a_chunked_body_is_the_same_wherever_its_reads_end(ask, seed):
+    rng = random.Random(seed)
+    kinds = [EVENT, EVENT * 300, upstream.chunked(EVENT), b"data: ", b"\r\n"]
+    pieces = rng.choices(kinds, k=60)
+    sent = b"".join(map(upstream.chunked, pieces)) + b"0\r\n\r\n"
+    line_ends = [found.end() for found in re.finditer(b"\r\n", sent)]
+    cuts = {0, len(sent), *rng.sample(line_ends, 90), *rng.sample(range(len(sent)), 20)}
+    reads = [sent[start:stop] for start, stop in itertools.pairwise(sorted(cuts))]
+    assert (await read_in_turn(await ask(CHUNKED), reads))[0] == b"".join(pieces)

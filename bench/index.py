@@ -9,7 +9,7 @@ import random
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 
@@ -75,7 +75,7 @@ def measure(backends: int, blocks_each: int, long_prompt: bool = False) -> Resul
     return result
 
 
-def _ingest(cache: BackendCache, frames: list[bytes]) -> None:
+def _ingest(cache: BackendCache, frames: Iterable[bytes]) -> None:
     for frame in frames:
         cache.apply(decode_batch(frame), 0.0)
 

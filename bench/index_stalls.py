@@ -21,9 +21,9 @@ import zmq
 
 from bench.index_traffic import BLOCK, VOCABULARY, Traffic, offloaded, removed, salted, stored
 from bench.rig.report import print_table, progress
+from router import garbage
 from router.cache.backend import BackendCache
 from router.cache.index import CacheIndex
-from router.cpu import collect_garbage_rarely
 from router.engines import vllm
 from router.engines.base import EventSource
 from router.fleet.inbox import event_context
@@ -54,8 +54,9 @@ def measure(backends: int, gpu_blocks: int, tier_blocks: int) -> dict[str, str]:
     frames = traffic.frames(int(max(gpu_blocks, tier_blocks) * (1.2 if backends > 1 else 1.5)))
     replayed = _long_history()
     gc.collect()
-    collect_garbage_rarely()
-    before = peak_bytes()
+    gc.freeze()
+    gc.disable()
+    before, collect_at = peak_bytes(), 0.0
 
     def apply(cache: BackendCache, frame: bytes) -> None:
         index.clock.mark()  # as if requests with late renders came all the time
@@ -69,6 +70,9 @@ def measure(backends: int, gpu_blocks: int, tier_blocks: int) -> dict[str, str]:
     for number, cache in enumerate(caches):
         cache.has_events, cache.capacity_blocks = True, gpu_blocks
         for frame in salted(frames, number):
+            if time.thread_time() >= collect_at:
+                longest.time("A collection of young garbage", garbage.collect_young)
+                collect_at = time.thread_time() + garbage.YOUNG_EVERY_S
             longest.time("A batch, while the index grows and evicts", apply, cache, frame)
         if +cache.skipped or (cache.table.blocks, cache.cpu.blocks) != (gpu_blocks, tier_blocks):
             raise RuntimeError(

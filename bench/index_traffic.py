@@ -3,6 +3,8 @@
 import random
 import time
 from collections import OrderedDict, deque
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import msgpack
@@ -109,5 +111,6 @@ def removed(hashes: list[int], medium: str) -> dict[str, Any]:
     return {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium, "group_idx": 0}
 
 
-def salted(frames: list[bytes], number: int) -> list[bytes]:
-    return [frames[0].replace(SALT.encode(), f"salt-{number:06}".encode()), *frames[1:]]
+def salted(frames: list[bytes], number: int) -> Iterator[bytes]:
+    yield frames[0].replace(SALT.encode(), f"salt-{number:06}".encode())
+    yield from islice(frames, 1, None)

@@ -1,7 +1,6 @@
 """CPU time for work that no request waits for, so that such work keeps none waiting."""
 
 import asyncio
-import gc
 import time
 
 TICK_S = 0.05
@@ -40,9 +39,3 @@ async def refill(*budgets: CpuBudget) -> None:
         cpu_s, late_s = time.process_time() - before_s, time.monotonic() - due_at
         for budget in budgets:
             budget.earn(cpu_s, late_s)
-
-
-def collect_garbage_rarely() -> None:
-    """Once all is loaded. A long prompt's events alone would set off a collection or two."""
-    gc.freeze()
-    gc.set_threshold(30_000, 16, 100)

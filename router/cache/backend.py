@@ -69,6 +69,7 @@ class BackendCache:
         self._forget_tiers(self.missed_events)
         # Requests whose blocks the events have yet to show, each with those that may overtake it.
         self.in_flight: dict[Claim, list[Claim]] = {}
+        self._undone: dict[Claim, list[Claim]] = {}  # those of them that may yet be overtaken
         self.heard_until_s = -math.inf  # the events of what was done by then are in
         self.drops_last_block = False
         self._lead_group: int | None = None
@@ -351,19 +352,23 @@ class BackendCache:
 
     def add_in_flight(self, claim: Claim) -> list[Claim]:
         """Returns a list that gains the later ones which may overtake it, up to MAX_IN_FLIGHT."""
-        never = math.inf
-        for other, later in self.in_flight.items():
-            if other.done_s == never and len(later) < MAX_IN_FLIGHT:
+        for later in self._undone.values():
+            if len(later) < MAX_IN_FLIGHT:
                 later.append(claim)
-        later = self.in_flight[claim] = []
+        later = self.in_flight[claim] = self._undone[claim] = []
         if len(self.in_flight) > MAX_IN_FLIGHT:
             del self.in_flight[oldest := next(iter(self.in_flight))]
-            oldest.is_raced |= oldest.done_s == never
+            oldest.is_raced |= self._undone.pop(oldest, None) is not None
         return later
+
+    def note_done(self, claim: Claim, now: float) -> None:
+        claim.done_s = min(now, claim.done_s)
+        self._undone.pop(claim, None)
 
     def note_announced(self, claim: Claim) -> None:
         """Events come in order, so those of what was done before it was sent are in too."""
         self.in_flight.pop(claim, None)
+        self._undone.pop(claim, None)
         self.heard_until_s = max(self.heard_until_s, claim.sent_s)
 
     def expire_in_flight(self, now: float) -> None:

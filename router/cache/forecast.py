@@ -103,7 +103,7 @@ class Forecast:
     def note_computed(self, now: float) -> None:
         """The engine is past the prompt."""
         self._claim.is_computed = True
-        self._claim.done_s = min(now, self._claim.done_s)
+        self._cache.note_done(self._claim, now)
 
     def close(self, served: bool, now: float) -> None:
         """`served` says that the engine computed the prompt. Only the first call counts."""
@@ -113,7 +113,7 @@ class Forecast:
         self._state = "served" if served else "failed"
         self._until_s = now + EVENT_TRAIL_S
         claim.is_computed |= served
-        claim.done_s = min(now, claim.done_s)
+        cache.note_done(claim, now)
         if self._was_cleared or claim.is_announced:
             return
         # Its own events may be the first to show that some were lost.

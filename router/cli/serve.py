@@ -11,11 +11,11 @@ from typing import Any
 import click
 import uvloop
 
+from router import garbage
 from router.admin.logs import set_up_logs
 from router.app import running
 from router.cli.config import load_settings
 from router.cli.options import settings_options
-from router.cpu import collect_garbage_rarely
 from router.fleet.discovery import DiscoveryError
 from router.log import log
 from router.proxy.listener import ListenError
@@ -55,8 +55,7 @@ async def _serve(settings: Settings) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    async with running(settings) as router:
-        collect_garbage_rarely()
+    async with running(settings) as router, garbage.collecting():
         log.info(
             "Serving on %s://%s:%d, with status and metrics at http://%s:%d",
             "https" if settings.tls.cert_file else "http",

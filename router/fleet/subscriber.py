@@ -209,9 +209,7 @@ class Subscriber:
         self._status.batches += 1
         self._note_batch(payload)
         events = self._engine.decode_batch(payload)
-        if len(events) <= EVENTS_AT_ONCE:
-            self._apply(events)
-            return
+        # A long prompt's event takes as long to apply as to decode, so the loop may turn between.
         for start in reversed(range(0, len(events), EVENTS_AT_ONCE)):
             self._due.appendleft(partial(self._apply, events[start : start + EVENTS_AT_ONCE]))
 

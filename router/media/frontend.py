@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from cachetools import LRUCache, TTLCache
 
+from router.garbage import drop_tracebacks
 from router.log import Warnings
 from router.media.store import Image, MediaError, MediaStore
 from router.protocol.draft import Draft, MediaPart, Pieces, cut
@@ -155,6 +156,7 @@ async def _load_all(
             async with turns:
                 await load(position, part)
         except MediaError as error:
+            drop_tracebacks(error)
             raise _refusal(part, error.problem, error.status) from None
 
     try:

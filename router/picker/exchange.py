@@ -11,6 +11,7 @@ from cachetools import LRUCache
 
 from router.fleet.backend import Rank
 from router.fleet.health import StalledError
+from router.garbage import drop_tracebacks
 from router.log import Warnings, log_bug
 from router.picker.endpoints import endpoint_of, is_eligible
 from router.picker.stream import ClosedError, Stream
@@ -42,7 +43,7 @@ class Picker(FrontDoor):
         except ClosedError:
             raise
         except ApiError as refusal:
-            error = refusal.with_traceback(None)
+            drop_tracebacks(error := refusal)
         except Exception as bug:
             log_bug(bug)
             error = ApiError(500, "internal", "The router failed.")

@@ -64,7 +64,7 @@ class _Checkpoint(NamedTuple):
     hash: xxhash.xxh3_64
     text_bytes: int
     marked: tuple[int, int]
-    added: list[list[Any]]
+    added: list[tuple[Any, ...]]  # which the garbage collector soon stops walking
 
 
 # By a digest of the messages' bytes and of all that came before, which has the caller's secret.
@@ -256,7 +256,7 @@ class _Outliner:
             self._add_item(split_object(message) if opens_with(message, b"{") else message, 0)
             # Some clients move a mark for caching from the last two messages at each turn.
             if keys and end in (count - 2, count):
-                added = [own[start:] for own, start in zip(lists, starts, strict=True)]
+                added = [tuple(own[start:]) for own, start in zip(lists, starts, strict=True)]
                 state, size = self._hash.copy(), outline.text_bytes
                 _checkpoints[keys[end]] = _Checkpoint(state, size, self._marked, added)
 

@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from email.utils import formatdate
 
 from router.client import Response
+from router.garbage import drop_tracebacks
 from router.log import Warnings, log_bug, request_id
 from router.protocol.errors import ApiError
 from router.proxy.acceptor import PAUSE_S, Acceptor, Take, accept, listen
@@ -188,10 +189,16 @@ class Listener:
             reply = await self._handler(exchange)
         except ApiError as error:
             reply = self._refusal(exchange, error)
-        except ConnectionError:  # the client has left
+            drop_tracebacks(error)
+        except ConnectionError as error:  # the client has left
             reply = None
+            drop_tracebacks(error)
+        except asyncio.CancelledError as error:  # likewise
+            drop_tracebacks(error)
+            raise
         except Exception as error:
             reply = self._refusal(exchange, internal_error(error))
+            drop_tracebacks(error)
         finally:
             self._answering.discard(exchange.connection)
         if reply and not exchange.status:

@@ -10,6 +10,7 @@ import pickle
 import socket
 from typing import Any, cast
 
+from router.garbage import drop_tracebacks
 from router.protocol.errors import ApiError
 from router.proxy.listener import internal_error
 from router.proxy.relay import AbortedError
@@ -81,7 +82,10 @@ class Link(asyncio.Protocol):
         try:
             self._send((_RESULT, number, "", await getattr(self._served, method)(*arguments)))
         except (ApiError, OSError, AbortedError) as error:
-            self._send((_ERROR, number, "", error.with_traceback(None)))
+            drop_tracebacks(error)
+            self._send((_ERROR, number, "", error))
+        except asyncio.CancelledError:
+            pass  # the task would keep it, and with it the frames that have the body
         except Exception as error:
             self._send((_ERROR, number, "", internal_error(error)))
         finally:

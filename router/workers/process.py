@@ -13,9 +13,9 @@ from typing import Any
 import uvloop
 from multidict import CIMultiDict
 
+from router import garbage
 from router.admin.logs import set_up_logs
 from router.client import Response
-from router.cpu import collect_garbage_rarely
 from router.layout.renderers import LayoutAnswer, LayoutQuestion, fetch_layout
 from router.protocol.apis import APIS, REALTIME
 from router.protocol.errors import ApiError
@@ -92,6 +92,7 @@ class Worker:
             relay.release()
             if request.upload:
                 request.upload.cancel()
+                request.upload = None  # whose frames refer to the request
 
     def _find(self, number: int) -> _Open:
         if number not in self._open:
@@ -215,14 +216,18 @@ async def work(link_end: socket.socket, channel: socket.socket) -> None:
         await link.closed.wait()
 
 
+async def _work_alone(link_end: socket.socket, channel: socket.socket) -> None:
+    async with garbage.collecting():
+        await work(link_end, channel)
+
+
 def main() -> None:
     # These may come to the whole group. The main process drains, and a worker ends with its link.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     level, log_format, *descriptors = sys.argv[1:]
     set_up_logs(level, as_json=log_format == "json")
-    collect_garbage_rarely()
-    uvloop.run(work(*(socket.socket(fileno=int(number)) for number in descriptors)))
+    uvloop.run(_work_alone(*(socket.socket(fileno=int(number)) for number in descriptors)))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from router.layout.follow_up import FollowUp
 from router.layout.renderers import Render, RenderJob
 from router.policy.demand import Demand
 from router.policy.dispatcher import Booking
+from router.protocol.draft import Draft
 from router.protocol.request import Request
 from router.proxy.relay import Relay
 from router.routing.intake import Body
@@ -23,7 +24,7 @@ from tests.support.replies import answer, hang, reset, stream
 from tests.support.waiting import abandon, eventually, in_background
 
 PER_REQUEST = {Body, Booking, Claim, Demand, FollowUp, Forecast, Job, Plan, Relay, Request}
-PER_REQUEST |= {Render, RenderJob}
+PER_REQUEST |= {Draft, Render, RenderJob}
 
 
 @pytest.fixture
@@ -91,3 +92,18 @@ async def test_a_prompt_of_200_000_tokens_is_indexed_and_credited(start_backend,
     assert [(await router.post(body)).predicted for _ in range(2)] == [0, 200_000]
     await eventually(lambda: router.metric("index_blocks"), 12_500)
     assert await router.metric("prediction_mismatches_total") == 0
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b'{"messages": "' + b"x" * (2 << 20),
+        chat([{"type": "image_url", "image_url": {"url": "http://127.0.0.1:9/refused.png"}}]),
+        chat([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]),
+    ],
+    ids=["large and not JSON", "a refused URL", "no image"],
+)
+async def test_no_record_outlives_a_refusal(start_backend, start_router, alive, body):
+    router = await start_router(await start_backend(), frontend_decoding=True)
+    assert (await router.post(body)).status == 400
+    await eventually(alive, Counter())

@@ -1,7 +1,9 @@
 """Several routers against one, and a rolling restart. bench/README.md has the method."""
 
+import itertools
 import os
 import signal
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,7 @@ from router.tools.loadtest.workloads import Synthetic
 from tests.vllm.harness.process import running
 
 REPLICAS = 3
+WORKLOADS = {one[0].workload.name: one for one in SIMULATED}
 # Between a pod's removal from the Service and its SIGTERM, as a preStop pause gives.
 PRE_STOP_S = 1.0
 # Clients that send again at once are those that meet a connection as it closes.
@@ -69,25 +72,24 @@ def _send(traffic: Traffic, deployment: Deployment) -> Outcome:
     return traffic.send(name, deployment.balancer.url, "simulated", 1)
 
 
-def hit_rates(logs: Path, seed: int) -> None:
+def hit_rates(logs: Path, workloads: Sequence[str], seeds: int) -> None:
     rows = []
-    for traffic, cache_tokens in SIMULATED:
-        seeded = replace(traffic, workload=replace(traffic.workload, seed=seed))
-        outcomes = []
-        for replicas in (1, REPLICAS):
+    for traffic, cache_tokens in map(WORKLOADS.__getitem__, workloads):
+        outcomes: dict[int, list[Outcome]] = {1: [], REPLICAS: []}
+        for seed, replicas in itertools.product(range(seeds), outcomes):
+            seeded = replace(traffic, workload=replace(traffic.workload, seed=seed))
             with _deployed(replicas, cache_tokens, logs) as deployment:
-                outcomes.append(_send(seeded, deployment))
+                outcomes[replicas].append(_send(seeded, deployment))
                 routed = [one.metric("warmroute_requests_total") for one in deployment.routers]
                 progress(f"  requests by replica: {routed}")
-        rows.append(
-            [
-                traffic.workload.name,
-                *(f"{outcome.hit_rate:.1%}" for outcome in outcomes),
-                *(f"{1000 * outcome.ttft_s.mean:,.0f}" for outcome in outcomes),
-            ]
-        )
-    many = f"{REPLICAS} replicas"
-    print_table(["Workload", "Hit rate, 1 replica", many, "Mean TTFT, ms, 1 replica", many], rows)
+        rows.append([traffic.workload.name, *map(_summary, outcomes.values())])
+    print_table(["Hit rate and mean TTFT (by seed)", "One replica", f"{REPLICAS} replicas"], rows)
+
+
+def _summary(outcomes: Sequence[Outcome]) -> str:
+    hit_rate = statistics.mean(one.hit_rate for one in outcomes)
+    times = [1000 * one.ttft_s.mean for one in outcomes]
+    return f"{hit_rate:.1%}, {statistics.mean(times):.0f} ms ({min(times):.0f} to {max(times):.0f})"
 
 
 def rolling_restart(logs: Path) -> None:
@@ -111,12 +113,15 @@ PARTS = ("hits", "restart")
 
 @click.command(context_settings={"show_default": True})
 @click.option("--part", "parts", multiple=True, type=click.Choice(PARTS), default=PARTS)
-@click.option("--seed", default=0, help="Of the lengths and arrival times.")
-def main(parts: Sequence[str], seed: int) -> None:
+@click.option(
+    "--workload", "workloads", multiple=True, type=click.Choice([*WORKLOADS]), default=[*WORKLOADS]
+)
+@click.option("--seeds", default=1, type=click.IntRange(1), help="Of lengths and arrival times.")
+def main(parts: Sequence[str], workloads: Sequence[str], seeds: int) -> None:
     """Measure active-active routers on simulated engines."""
     with log_folder() as logs:
         if "hits" in parts:
-            hit_rates(logs, seed)
+            hit_rates(logs, workloads, seeds)
         if "restart" in parts:
             rolling_restart(logs)
 

@@ -64,7 +64,8 @@ async def _signalled(descriptor: int, timeout_s: float | None) -> None:
     loop, signal = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(descriptor, signal.set)
     try:
-        await asyncio.wait_for(signal.wait(), timeout_s)
+        async with asyncio.timeout(timeout_s):
+            await signal.wait()
     finally:
         loop.remove_reader(descriptor)
 

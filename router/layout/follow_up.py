@@ -41,10 +41,28 @@ class FollowUp:
         self._candidates = candidates
         self._is_following = False
         self._timer: asyncio.TimerHandle | None = None
+        self._name = replicas.group, job.request.key
+        self._outline = outline = job.request.outline()
+        # Without events, the index would never hear of its prompt.
+        may_skip = lookup.wants_render and lookup.may_skip and self._rank.cache.follows_events
+        if may_skip and not resolver.affords_render(outline):
+            self._skip()
         # A URL may work only once, and that once is the engine's. And a renderer decodes media on
         # the thread that serving uses, so a request that is in the right place already can wait.
-        self._outline = outline = job.request.outline()
         self.look(not outline.media_urls and (lookup.source == "skipped" or not outline.media_at))
+
+    def _skip(self) -> None:
+        resolver, lookup = self._resolver, self._lookup
+        lookup.wants_render = self._booking.awaits_layout = False
+        resolver.behind["skipped"] += 1
+        resolver.unrendered.add(self._outline, lookup.overlap)
+        if not self._outline.media_urls:
+            resolver.skipped[self._name] = self._render_after_all
+
+    def _render_after_all(self) -> None:
+        """A repeat has come, which only this one's claim can lead here."""
+        self._lookup.wants_render = True
+        self.look()
 
     @property
     def _needs_body(self) -> bool:
@@ -66,7 +84,7 @@ class FollowUp:
             if isinstance(render, str):
                 behind["shed"] += not lookup.was_shed
                 if render == "busy":
-                    self._resolver.unrendered.add(self._outline)
+                    self._resolver.unrendered.add(self._outline, lookup.overlap)
                 elif not lookup.was_shed:
                     self._remember_content()
                 lookup.was_shed = True
@@ -83,6 +101,7 @@ class FollowUp:
         self, is_in_the_way: Callable[[], bool], release: Callable[[], None], waited_s: float = 0.0
     ) -> None:
         """From the first token, for as long as the request's events may yet call for a render."""
+        self._resolver.skipped.pop(self._name, None)
         self.look()
         if self._needs_body and self._has_unread_events(waited_s) and not is_in_the_way():
             self._timer = asyncio.get_running_loop().call_later(
@@ -100,6 +119,7 @@ class FollowUp:
         return rank.stream.state == "replaying" or waited_s < due_s
 
     def close(self, served: bool) -> None:
+        self._resolver.skipped.pop(self._name, None)
         if self._timer:
             self._timer.cancel()
         if served and self._job and self._needs_body:

@@ -140,19 +140,20 @@ class Memo:
 
 
 class Unrendered:
-    """Recent requests that went without a render, each by its last mark."""
+    """Recent requests that went without a render, each by a mark halfway through its new part."""
 
     def __init__(self) -> None:
         self._older: set[int] = set()
         self._newer: set[int] = set()
 
-    def add(self, outline: Outline) -> None:
-        self._newer.update(outline.digests[-1:])
+    def add(self, outline: Outline, overlap: Overlap | None) -> None:
+        middle = (len(outline.digests) + (overlap.marks if overlap else 0)) // 2
+        self._newer.update(outline.digests[middle : middle + 1])
         if 2 * len(self._newer) >= MAX_UNRENDERED:
             self._older, self._newer = self._newer, set()
 
     def is_followed(self, outline: Outline, overlap: Overlap | None) -> bool:
-        """Whether a request repeats or continues one of them, beyond what is known of it."""
+        """Whether a request has such a mark, beyond what is known of it."""
         digests = outline.digests[overlap.marks :] if overlap else outline.digests
         return not (self._newer.isdisjoint(digests) and self._older.isdisjoint(digests))
 

@@ -7,7 +7,7 @@
     has media for a prefix-LM model                 its render
     has one candidate                               nothing         no
     adds under MIN_NEW_SHARE to a known one         nothing         no
-    repeats or continues an unrendered one          its render, if a hit would save more
+    shares much with an unrendered one              its render, if a hit would save more
     continues a known one from its end              nothing         yes
     is likely to gain more than a render takes      its render
     is any other                                    nothing         yes
@@ -68,6 +68,7 @@ class Lookup(msgspec.Struct):
     overlap: Overlap | None = None
     wants_render: bool = False
     may_render: bool = False
+    may_skip: bool = False  # the render that it wants, for lack of CPU time
     was_shed: bool = False
     render: Render | None = None
     failure: str | None = None
@@ -92,6 +93,8 @@ class Resolver:
         self.behind: Counter[str] = Counter()  # by outcome
         self.budget = CpuBudget(LEAST_SHARE, IDLE_SHARE, BURST_S)
         self.unrendered = Unrendered()
+        # By group and key, of those that are still in prefill: what has one rendered after all.
+        self.skipped: dict[Hashable, Callable[[], None]] = {}
         self._settings = settings
         self._always = settings.mode == "always"
         self.renderers = renderers
@@ -112,8 +115,6 @@ class Resolver:
         for replicas, one in zip(route.groups.values(), found, strict=True):
             if not one.prompt.exact and one.source != "rendered":
                 self._fall_back(job, replicas, one)
-                if one.wants_render:
-                    self._afford_render(job.request.outline(), one)
             self.sources["awaited" if one.awaited_earlier and not one.failure else one.source] += 1
         return dict(zip(route.groups, found, strict=True))
 
@@ -144,13 +145,11 @@ class Resolver:
         lookup.prompt, lookup.source = content, "content"
         lookup.wants_render = lookup.may_render = False
 
-    def _afford_render(self, outline: Outline, lookup: Lookup) -> None:
-        if self.budget.credit_s > 0:
+    def affords_render(self, outline: Outline) -> bool:
+        """If so, it is paid for."""
+        if is_affordable := self.budget.credit_s > 0:
             self.budget.credit_s -= RENDER_CPU_S + BYTE_CPU_S * outline.text_bytes
-        else:
-            lookup.wants_render = False
-            self.unrendered.add(outline)
-            self.behind["skipped"] += 1
+        return is_affordable
 
     def _best_share(self, prompt: Prompt, replicas: Replicas) -> float:
         """A share, since tokens by content are of another size than real ones."""
@@ -187,6 +186,7 @@ class Resolver:
         must_fit = route.settings.prefix_lm and bool(outline.media_at)
         if job.has_new_urls and not (must_fit and all(map(_has_budget, replicas.backends))):
             lookup.wants_render = self._always or has_choice or self._is_sampled(now)
+            lookup.may_skip = has_choice and not self._always
             return lookup
         if self._always or must_fit:
             return await self._wait(job, replicas, lookup, None)
@@ -218,12 +218,15 @@ class Resolver:
             # With no new text it is a repeat, whose media URLs have expired from the memo.
             lookup.wants_render |= overlap.text_bytes == outline.text_bytes
             return False
-        lookup.wants_render = True
+        lookup.may_skip, lookup.wants_render = not lookup.wants_render, True
         lookup.follows_unrendered = self.unrendered.is_followed(outline, overlap)
         if overlap and overlap.is_whole and not lookup.follows_unrendered:
             return False
         # An identical request that is being rendered is about to be held somewhere.
-        is_repeat = (replicas.group, job.request.key) in self._renders
+        name = replicas.group, job.request.key
+        if render_after_all := self.skipped.pop(name, None):
+            render_after_all()
+        is_repeat = name in self._renders
         share = 1.0 if is_repeat or lookup.follows_unrendered else averages.gains[lookup.source]
         assert self._prefill_seconds
         gain_s = share * self._prefill_seconds(replicas.ranks[0], new_tokens)

@@ -33,6 +33,7 @@ class Booking:
         self.source = cost.pull.source
         self.forecast = forecast
         self.best_tokens = best_tokens  # the longest hit among the candidates
+        self.awaits_layout = True  # if its prompt is not exact, a render may yet complete it
         self._cost = cost
         self._estimates = estimates
         self.is_open, self.is_served = True, False

@@ -21,7 +21,6 @@ class Demand(msgspec.Struct, eq=False):
     batch: int = 1  # its prompts, whose tokens the `Prompt` adds up
     samples: int = 1  # of each prompt
     may_pull: bool = False  # from any of its target's `sources`
-    awaits_layout: bool = True  # a render may yet complete a prompt that is not exact
     is_warming: bool = False  # the router's own, and so not typical of requests
 
     @property

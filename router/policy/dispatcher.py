@@ -212,7 +212,7 @@ class Dispatcher:
         self._credits.record(group, chosen)
         booking = self._enter(demand, chosen, max(map(_HIT_TOKENS, costs)), now)
         if self._by_cost and demand.generates and chosen.prompt.total_tokens >= MIN_TOKENS:
-            self._warmer.note(booking, shared, demand.awaits_layout, now)
+            self._warmer.note(booking, shared, now)
         return booking
 
     def _enter(self, demand: Demand, chosen: Cost, best_tokens: int, now: float) -> Booking:

@@ -57,10 +57,10 @@ class Warmer:
         self._late: deque[tuple[Booking, int, float]] = deque()
         self._looks = 0
 
-    def note(self, booking: Booking, shared_tokens: int, awaits_layout: bool, now: float) -> None:
+    def note(self, booking: Booking, shared_tokens: int, now: float) -> None:
         """With each user's request, and the longest hit that another target had for it."""
         prompt = booking.forecast.prompt
-        if prompt.exact or prompt.layout.is_content or not awaits_layout:
+        if prompt.exact or prompt.layout.is_content:
             self._remember(booking, shared_tokens, now)
             return
         self._late.append((booking, shared_tokens, now))
@@ -106,7 +106,8 @@ class Warmer:
         late, self._late = self._late, deque()
         for entry in late:
             booking, _, sent_at = entry
-            if booking.forecast.prediction.prompt.exact or now >= sent_at + LATE_S:
+            is_final = booking.forecast.prediction.prompt.exact or not booking.awaits_layout
+            if is_final or now >= sent_at + LATE_S:
                 self._remember(*entry)
             else:
                 self._late.append(entry)

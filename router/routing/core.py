@@ -271,7 +271,6 @@ def _demand(job: Job, ranks: list[Rank], prompts: Prompts) -> Demand:
     limit, generates = request.max_output_tokens, request.path in GENERATING
     demand = Demand(ranks, prompts, name, priority, request.streamed, limit, generates)
     demand.batch, demand.samples = request.prompts, request.samples
-    demand.awaits_layout = any(one.wants_render or one.render for one in job.lookups.values())
     return demand
 
 

@@ -92,3 +92,29 @@ async def test_queued_events_pin_no_receive_buffers(start_backend, start_router,
     monkeypatch.setattr(zmq.asyncio.Context, "socket", spy)
     await start_router(await start_backend())
     assert zero_copy == {(zmq.SUB, 0), (zmq.DEALER, 0)}
+
+
+@pytest.mark.parametrize("turns", range(5))
+async def test_a_cancellation_is_not_lost_to_a_message(turns):
+    """Else an engine that restarts during a replay would never be followed again."""
+    address = f"inproc://{uuid.uuid4()}"
+    with (
+        zmq.asyncio.Context() as context,
+        context.socket(zmq.PAIR) as ours,
+        context.socket(zmq.PAIR, socket_class=zmq.Socket) as theirs,
+    ):
+        ours.bind(address)
+        theirs.connect(address)
+
+        async def read():
+            async for _ in inbox.messages(ours, 1.0):
+                pass
+
+        reading = asyncio.create_task(read())
+        await asyncio.sleep(0)
+        theirs.send(b"event")
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        reading.cancel()
+        await asyncio.wait([reading])
+    assert reading.cancelled()

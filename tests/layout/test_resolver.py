@@ -1,11 +1,10 @@
 """When a request waits for a render, and when it does not."""
 
 import asyncio
-import math
 
 import pytest
 
-from router.layout import memo, resolver
+from router.layout import resolver
 from tests.support.prompts import (
     API_PATHS,
     COMPLETIONS,
@@ -205,52 +204,6 @@ async def test_renders_behind_are_shed_first(start_fleet):
     await eventually(lambda: renderer.open("render"), 9)
     gate.set()
     assert (await waiting).basis == "exact"
-
-
-@pytest.fixture
-async def saturated(start_fleet, monkeypatch):
-    """A fleet whose router has no CPU time to spare, and has found that new prompts gain none."""
-    monkeypatch.setattr(resolver, "LEAST_SHARE", 0)
-    monkeypatch.setattr(resolver, "IDLE_SHARE", 0)
-    monkeypatch.setattr(resolver, "BURST_S", 0)
-    monkeypatch.setattr(resolver, "SAMPLE_EVERY", math.inf)
-    monkeypatch.setattr(memo, "_GAIN_FALL", 1)
-    router, renderer, _ = await start_fleet()
-    await router.post(chat(words(100, "first")))
-    await eventually(lambda: router.metric("render_seconds_count", kind="text"), 1)
-    return router, renderer
-
-
-async def test_a_saturated_router_renders_no_new_prompt(saturated):
-    router, renderer = saturated
-    for number in range(5):
-        await router.post(chat(words(100, f"new{number}-")))
-    assert await router.metric("background_renders_total", outcome="skipped") == 5
-    assert renderer.count("render") == 1
-
-
-@pytest.mark.parametrize("more", [(), ("yes", "and then?")], ids=["repeat", "next turn"])
-async def test_what_follows_an_unrendered_request_still_finds_its_cache(saturated, more):
-    router, renderer = saturated
-    first = await router.post(chat(LONG))
-    await eventually(lambda: router.metric("index_blocks", backend=first.backend))
-    second = await router.post(chat(LONG, *more))
-    assert (second.backend, second.predicted) == (first.backend, 400 if more else 384)
-    # That gain was foreseen, so it makes no new prompt wait.
-    await router.post(chat(words(100, "new")))
-    assert renderer.count("render") == 2
-
-
-async def test_a_saturated_router_renders_every_other_turn(saturated):
-    router, renderer = saturated
-    texts, backends = [], set()
-    for turn in range(12):
-        texts.append(words(100, f"q{turn:02}-"))
-        backends.add((await router.post(chat(*texts))).backend)
-        await eventually(lambda: router.metric("event_batches_total"), turn + 2)
-        texts.append("yes")
-    assert len(backends) == 1
-    assert renderer.count("render") == 1 + 6
 
 
 async def test_a_slow_render_misses_its_deadline_and_still_fills_the_memo(

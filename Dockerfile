@@ -1,4 +1,4 @@
-FROM python:3.11-slim AS build
+FROM python:3.13-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY router router
@@ -7,7 +7,7 @@ RUN python -m venv /opt/warmroute && /opt/warmroute/bin/pip install --no-cache-d
 RUN /opt/warmroute/bin/pip install --no-cache-dir --force-reinstall --no-deps \
     $(/opt/warmroute/bin/pip freeze | grep '^opentelemetry-proto==')
 
-FROM python:3.11-slim
+FROM python:3.13-slim
 COPY --from=build /opt/warmroute /opt/warmroute
 ENV PATH=/opt/warmroute/bin:$PATH HOME=/tmp PYTHONUNBUFFERED=1
 # A number, so that Kubernetes can tell that it is not root.

@@ -198,7 +198,7 @@ def allow_many_files() -> None:
 @click.command(context_settings={"show_default": True})
 @click.option("--case", "cases", multiple=True, type=click.Choice(CASES), default=CASES)
 @click.option("--router", "routers", multiple=True, type=click.Choice(ROUTERS), default=ROUTERS)
-@click.option("--seconds", default=1.0, type=click.FloatRange(0.1), help="Of one round.")
+@click.option("--seconds", default=1.5, type=click.FloatRange(0.1), help="Of one round.")
 @click.option("--rounds", default=3, type=click.IntRange(1), help="The median is reported.")
 @click.option("--delay/--no-delay", default=True, help="Also measure the delay at half load.")
 def main(

@@ -21,7 +21,8 @@ from bench.rig.servers import BenchmarkError, Peer, Program, Warmroute, log_fold
 from bench.rig.stub import BLOCK_TOKENS, MODEL, Stub
 
 OURS = "warmroute"
-ROUTERS = (OURS, f"{OURS}-always", "kv_aware", "cache_aware", "cache_aware-no-render")
+ALWAYS = "warmroute-always"
+ROUTERS = (OURS, ALWAYS, "kv_aware", "cache_aware", "cache_aware-no-render")
 LONGEST_WARMUP_S = 6.0
 
 Load = load.Requests | load.Chunks
@@ -121,6 +122,8 @@ async def measure(
     case: str, names: Sequence[str], logs: Path, core: int, seconds: float, rounds: int, paces: bool
 ) -> dict[str, Figures]:
     """The routers take turns, so that a change in the machine's speed reaches them all."""
+    if case == "chunks":  # which renders do not change, and each router takes 4,000 descriptors
+        names = [name for name in names if name != ALWAYS] or names
     figures, open_load = {name: Figures() for name in names}, ROWS[case][1]
     async with AsyncExitStack() as stack:
         rigs = {}
@@ -171,7 +174,10 @@ async def measure_health(name: str, logs: Path, core: int, seconds: float) -> li
 def print_rows(results: dict[str, dict[str, Figures]], names: Sequence[str]) -> None:
     def table(title: str, cell: Callable[[Figures, dict[str, Figures]], str]) -> None:
         rows = results.items()
-        cells = [[ROWS[case][0], *(cell(row[name], row) for name in names)] for case, row in rows]
+        cells = [
+            [ROWS[case][0], *(cell(row[name], row) if name in row else "" for name in names)]
+            for case, row in rows
+        ]
         print_table([title, *names], cells)
 
     def cpu(one: Figures, row: dict[str, Figures]) -> str:

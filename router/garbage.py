@@ -7,15 +7,14 @@ be young by then, and any collection would walk every open stream.
 import asyncio
 import contextlib
 import gc
-import time
 from collections.abc import AsyncIterator
 
 from router.tasks import cancel_all, every
 
 YOUNG_EVERY_S = 0.1
 # A request leaves no cycles, so a full collection is only for what an unusual error may leave.
-# It takes 50 µs for each open stream: with 2,000 there is one in half an hour.
-MIN_FULL_EVERY_S, FULL_TIME_SHARE = 60.0, 1 / 20_000
+# It takes 50 µs for each open stream, which has a task. So a busy router puts it off.
+FULL_EVERY_S, MAX_FULL_TASKS, MAX_PUT_OFF = 60.0, 250, 60
 
 
 def collect_young() -> None:
@@ -23,12 +22,12 @@ def collect_young() -> None:
 
 
 async def _collect_all_rarely() -> None:
-    took_s = 0.0
     while True:
-        await asyncio.sleep(max(MIN_FULL_EVERY_S, took_s / FULL_TIME_SHARE))
-        began_s = time.thread_time()
+        for _ in range(MAX_PUT_OFF):
+            await asyncio.sleep(FULL_EVERY_S)
+            if len(asyncio.all_tasks()) <= MAX_FULL_TASKS:
+                break
         gc.collect()
-        took_s = time.thread_time() - began_s
 
 
 @contextlib.asynccontextmanager

@@ -14,11 +14,12 @@ class Cycle:
         self.itself = self
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-async def test_a_cycle_is_freed_with_no_growth(monkeypatch, is_old):
+@pytest.mark.parametrize(("is_old", "is_busy"), [(False, True), (True, False), (True, True)])
+async def test_a_cycle_is_freed_with_no_growth(monkeypatch, is_old, is_busy):
     monkeypatch.setattr(garbage, "YOUNG_EVERY_S", 0.001)
-    monkeypatch.setattr(garbage, "MIN_FULL_EVERY_S", 0.01 if is_old else 3600)
-    monkeypatch.setattr(garbage, "FULL_TIME_SHARE", 1)
+    monkeypatch.setattr(garbage, "FULL_EVERY_S", 0.001 if is_old else 3600)
+    monkeypatch.setattr(garbage, "MAX_FULL_TASKS", 0 if is_busy else 100)
+    monkeypatch.setattr(garbage, "MAX_PUT_OFF", 3 if is_busy else 10**9)
     try:
         async with garbage.collecting():
             seen = weakref.ref(cycle := Cycle())

@@ -13,6 +13,7 @@ from router.settings import Settings
 from router.tools.engine.server import running_engine
 from router.tools.engine.simulated import SimulatedRunner
 from tests.support.backend import MockBackend
+from tests.support.ports import reservations
 from tests.support.prompts import MODEL
 from tests.support.router import RouterClient
 from tests.support.waiting import eventually
@@ -25,6 +26,12 @@ def time_to_spare(monkeypatch):
     """Clients and engines share the router's process, which would look saturated."""
     monkeypatch.setattr(cpu, "SATURATED", 1000)
     monkeypatch.setattr(cpu, "MAX_LATE_S", 1000)
+
+
+@pytest.fixture(autouse=True)
+def release_ports():
+    with reservations:
+        yield
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from aiohttp import web
 from yarl import URL
 
 from tests.support.events import Chain, Publisher
+from tests.support.ports import reserved_port
 from tests.support.prompts import (
     API_PATHS,
     BLOCK,
@@ -121,10 +122,10 @@ class MockBackend:
             auto_decompress=False,
             keepalive_timeout=self._keep_alive_s,
         )
+        self._port = self._port or reserved_port(self._host)
         self._socket = await asyncio.get_running_loop().create_server(
             self._server, self._host, self._port, ssl=self._tls, backlog=2048
         )
-        self._port = self._socket.sockets[0].getsockname()[1]
         scheme = "https" if self._tls else "http"
         self.url = str(URL.build(scheme=scheme, host=self._host, port=self._port))
 

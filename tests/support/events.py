@@ -8,7 +8,9 @@ import msgspec
 import xxhash
 import zmq
 import zmq.asyncio
+from yarl import URL
 
+from tests.support.ports import reserved_port
 from tests.support.prompts import BLOCK
 
 CLEARED = {"type": "AllBlocksCleared"}
@@ -75,7 +77,7 @@ class Publisher:
         self.may_replay.set()
         self.source = {"endpoint": None, "replay_endpoint": None, "topic": topic}
         self._layout = replay
-        self._host = f"[{host}]" if ":" in host else host
+        self._host = host
         self._context = None
 
     def start(self):
@@ -83,7 +85,7 @@ class Publisher:
         self.sequence = 0
         self.history.clear()
         self._context = zmq.Context()
-        self._context.ipv6 = "[" in self._host
+        self._context.ipv6 = ":" in self._host
         self._context.sndhwm = 100_000
         self._context.linger = 0
         self._live = self._bind(zmq.XPUB, "endpoint")
@@ -95,8 +97,10 @@ class Publisher:
 
     def _bind(self, kind, name, socket_class=zmq.Socket):
         socket = self._context.socket(kind, socket_class=socket_class)
-        socket.bind(self.source[name] or f"tcp://{self._host}:0")
-        self.source[name] = socket.last_endpoint.decode()
+        if not self.source[name]:
+            address = URL.build(scheme="tcp", host=self._host, port=reserved_port(self._host))
+            self.source[name] = str(address)
+        socket.bind(self.source[name])
         return socket
 
     async def stop(self):

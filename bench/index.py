@@ -19,8 +19,9 @@ import orjson
 from bench.index_stalls import peak_bytes, print_stalls
 from bench.index_traffic import BLOCK, VOCABULARY, Traffic, offloaded, removed, salted, stored
 from bench.rig.report import print_table, progress
-from router.cache.backend import EVENT_TRAIL_S, BackendCache
+from router.cache.backend import BackendCache
 from router.cache.forecast import Forecast
+from router.cache.in_flight import EVENT_TRAIL_S
 from router.cache.index import CacheIndex
 from router.engines.vllm.events import decode_batch
 from router.protocol.prompt import Layout, Prompt, pack_tokens

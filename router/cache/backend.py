@@ -12,6 +12,7 @@ from router.cache.claims import Claim
 from router.cache.events import AllBlocksCleared, BlockRemoved, BlockStored, EngineHash, Event
 from router.cache.groups import FULL_KINDS, SideGroup, agreed_hit
 from router.cache.hashes import Hashes, HashValues, short_hash, short_hashes
+from router.cache.in_flight import InFlight
 from router.cache.keys import Geometry, event_key, first_block_media, layout_key
 from router.cache.offloads import MAX_GROUPS, Offloads
 from router.cache.orphans import KEEP_ORPHANS_S, STEP_ORPHANS, Orphan, Orphans
@@ -23,10 +24,8 @@ from router.protocol.prompt import Layout
 DEFAULT_BLOCK_TOKENS = 16
 DEFAULT_CAPACITY_BLOCKS = 250_000
 MAX_BLOCK_TOKENS = 1 << 16
-MAX_IN_FLIGHT = 64  # requests that are watched for races, and prompts that await orphans
+MAX_AWAITED = 64  # prompts that await orphans
 MAX_ADOPTION_TRIES = 2048  # pairs of an orphan and a prompt, in one batch
-# Events leave the engine from another thread, and may trail the reply that they belong to.
-EVENT_TRAIL_S = 1.0
 SKIP_REASONS = ("corrupt", "unknown_type", "malformed", "partial_block", "unknown_parent")
 
 _GPU = ("GPU", None, "gpu")
@@ -67,10 +66,7 @@ class BackendCache:
         self._end_claims()
         self._replace_table()
         self._forget_tiers(self.missed_events)
-        # Requests whose blocks the events have yet to show, each with those that may overtake it.
-        self.in_flight: dict[Claim, list[Claim]] = {}
-        self._undone: dict[Claim, list[Claim]] = {}  # those of them that may yet be overtaken
-        self.heard_until_s = -math.inf  # the events of what was done by then are in
+        self.in_flight = InFlight()
         self.drops_last_block = False
         self._lead_group: int | None = None
         self._new_orphans: list[Orphan] = []
@@ -227,7 +223,7 @@ class BackendCache:
             self.orphans.keep_from_s = now - KEEP_ORPHANS_S
             self._shared.steps[self.orphans.expire] = None
         self._awaited = {layout: until for layout, until in self._awaited.items() if until >= now}
-        self.expire_in_flight(now)
+        self.in_flight.expire(now)
 
     def _store(self, event: BlockStored, now: float) -> None:
         group = event.group_idx or 0
@@ -289,7 +285,7 @@ class BackendCache:
                 if stake.end <= end and (claim := self.claims.get(stake)):
                     claim.is_announced = True
                     self._awaited.pop(claim.prompt.layout, None)
-                    self.note_announced(claim)
+                    self.in_flight.note_announced(claim)
                     self.release(claim)
         return bool(path)
 
@@ -350,33 +346,6 @@ class BackendCache:
             del self.claims[claim.stakes[-1]]
             self.table.tree.release(claim.stakes)
 
-    def add_in_flight(self, claim: Claim) -> list[Claim]:
-        """Returns a list that gains the later ones which may overtake it, up to MAX_IN_FLIGHT."""
-        for later in self._undone.values():
-            if len(later) < MAX_IN_FLIGHT:
-                later.append(claim)
-        later = self.in_flight[claim] = self._undone[claim] = []
-        if len(self.in_flight) > MAX_IN_FLIGHT:
-            del self.in_flight[oldest := next(iter(self.in_flight))]
-            oldest.is_raced |= self._undone.pop(oldest, None) is not None
-        return later
-
-    def note_done(self, claim: Claim, now: float) -> None:
-        claim.done_s = min(now, claim.done_s)
-        self._undone.pop(claim, None)
-
-    def note_announced(self, claim: Claim) -> None:
-        """Events come in order, so those of what was done before it was sent are in too."""
-        self.in_flight.pop(claim, None)
-        self._undone.pop(claim, None)
-        self.heard_until_s = max(self.heard_until_s, claim.sent_s)
-
-    def expire_in_flight(self, now: float) -> None:
-        self.heard_until_s = max(self.heard_until_s, now - EVENT_TRAIL_S)
-        in_flight = self.in_flight
-        while in_flight and (oldest := next(iter(in_flight))).done_s <= self.heard_until_s:
-            del in_flight[oldest]
-
     @property
     def expects_orphans(self) -> bool:
         return self.missed_events or bool(self.orphans)
@@ -390,7 +359,7 @@ class BackendCache:
             awaited.pop(layout, None)
             return
         awaited[layout] = until_s
-        if len(awaited) > MAX_IN_FLIGHT:
+        if len(awaited) > MAX_AWAITED:
             del awaited[min(awaited, key=awaited.__getitem__)]
         if self.orphans:
             stored = self.orphans.stored_between(claim.sent_s, until_s)

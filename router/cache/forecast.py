@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from router.cache.backend import EVENT_TRAIL_S, MAX_IN_FLIGHT, BackendCache
+from router.cache.backend import BackendCache
 from router.cache.changes import ForgottenError
 from router.cache.claims import Claim, storing
 from router.cache.hits import Hit, readable_blocks, with_pull
+from router.cache.in_flight import EVENT_TRAIL_S, MAX_IN_FLIGHT
 from router.cache.index import CacheIndex, known_path
 from router.cache.keys import Geometry, layout_key
 from router.cache.orphans import KEEP_ORPHANS_S
@@ -60,12 +61,12 @@ class Forecast:
         self._moment = 0 if prompt.exact else index.clock.mark()
         self._until_s = now + KEEP_ORPHANS_S  # when its events will be in
         self._state = "sent"
-        cache.expire_in_flight(now)
-        self._earlier = tuple(cache.in_flight)
-        self._heard_until_s = cache.heard_until_s
+        cache.in_flight.expire(now)
+        self._earlier = tuple(cache.in_flight.claims)
+        self._heard_until_s = cache.in_flight.heard_until_s
         self._claim = claim = Claim(prompt, now)
         self._claim_new_blocks(hit)
-        self._later = cache.add_in_flight(claim) if claim.stakes or not prompt.exact else []
+        self._later = cache.in_flight.add(claim) if claim.stakes or not prompt.exact else []
         if hit.pending_tokens:
             self._races_earlier()
 
@@ -103,7 +104,7 @@ class Forecast:
     def note_computed(self, now: float) -> None:
         """The engine is past the prompt."""
         self._claim.is_computed = True
-        self._cache.note_done(self._claim, now)
+        self._cache.in_flight.note_done(self._claim, now)
 
     def close(self, served: bool, now: float) -> None:
         """`served` says that the engine computed the prompt. Only the first call counts."""
@@ -113,7 +114,7 @@ class Forecast:
         self._state = "served" if served else "failed"
         self._until_s = now + EVENT_TRAIL_S
         claim.is_computed |= served
-        cache.note_done(claim, now)
+        cache.in_flight.note_done(claim, now)
         if self._was_cleared or claim.is_announced:
             return
         # Its own events may be the first to show that some were lost.
@@ -159,7 +160,7 @@ class Forecast:
         claim.is_announced = False
         # Once its events are in, they alone say where a hit can end.
         if cache.is_announced(layout, cache.geometry.full_blocks(len(layout))):
-            cache.note_announced(claim)
+            cache.in_flight.note_announced(claim)
             return
         self._claim_new_blocks(self._index.match(claim.prompt, [cache], now)[0])
         if served and claim.stakes:  # its events may still be on their way

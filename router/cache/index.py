@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Iterable
 
-from router.cache.backend import EVENT_TRAIL_S, BackendCache
+from router.cache.backend import BackendCache
 from router.cache.changes import ForgottenError
 from router.cache.claims import Claim
 from router.cache.hits import MISS, Hit, full_hit, readable_blocks, with_pull
+from router.cache.in_flight import EVENT_TRAIL_S
 from router.cache.shared import MAX_TIER_BLOCKS, Shared
 from router.cache.tree import Path, PrefixTree, TreeMatch, match
 from router.protocol.prompt import Prompt

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from router.cache import tree
-from router.cache.backend import MAX_IN_FLIGHT
+from router.cache.in_flight import MAX_IN_FLIGHT
 from router.protocol.prompt import Prompt
 from router.protocol.replies import Usage
 from tests.cache.model import (

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import math
 import secrets
 import ssl
 import time
@@ -111,8 +110,7 @@ def _wire(stack: contextlib.AsyncExitStack, settings: Settings, intervals: Inter
     limits, silence_s = settings.limits, settings.limits.backend_silence_s
     index, stats, upstream = CacheIndex(limits.tier_blocks), Stats(), open_upstream(settings.tls)
     stack.callback(upstream.keep)
-    # `Drains` keeps the deadline, and reports what has not moved by then.
-    fleet, dispatcher = Fleet(settings, index), Dispatcher(index, settings.policy, drain_s=math.inf)
+    fleet, dispatcher = Fleet(settings, index), Dispatcher(index, settings.policy)
     core = Core(fleet, index, dispatcher, stats, time.monotonic)
     recorder = Recorder(settings, fleet, dispatcher.prefill_seconds)
     stack.push_async_callback(recorder.close)

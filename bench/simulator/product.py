@@ -147,6 +147,7 @@ class Warmroute(Indexed):
         self.ranks += map(self._add_rank, self.caches)
         self._numbers: dict[Target, int] = {rank: at for at, rank in enumerate(self.ranks)}
         self._probed_at: dict[Rank, float] = {}
+        self._stop_at: dict[Rank, float] = {}  # of those that were replaced
         for rank in self.ranks:
             rank.is_new = False
             self._connect(rank)
@@ -189,7 +190,8 @@ class Warmroute(Indexed):
             self._connect(rank)
         for rank in self.ranks[len(self.backends) :]:
             if rank.is_draining and not (rank.in_flight or rank.pulls_served):
-                rank.backend.healthy = bool(self.dispatcher.unmoved_tokens(rank, now))
+                has_time = now < self._stop_at[rank]
+                rank.backend.healthy = has_time and bool(self.dispatcher.unmoved_tokens(rank, now))
                 rank.backend.update()
         running = [rank for rank in self.ranks if rank.available or rank.is_draining]
         calls = []
@@ -209,6 +211,7 @@ class Warmroute(Indexed):
     def replaced(self, backend: int, now: float) -> None:
         old = self.ranks[backend]
         old.backend.set_drain("removed", True)
+        self._stop_at[old] = now + LimitSettings().handover_s
         self.caches.append(old.cache)
         self.ranks.append(old)
         self.caches[backend] = self.new_cache()

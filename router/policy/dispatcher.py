@@ -19,7 +19,7 @@ from router.policy.prefixes import MIN_TOKENS
 from router.policy.pulls import plan_pulls
 from router.policy.queue import DEFAULT_MAX_HELD, Held, HeldQueue
 from router.policy.target import OVERHEAD_S, EngineReport, Estimates, Target, prefill_work
-from router.policy.warming import DRAIN_S, Warmer
+from router.policy.warming import Warmer
 from router.protocol.prompt import TOKEN_BYTES, Prompt
 
 __all__ = ["POLICIES", "Booking", "Dispatcher", "Offer", "QueueFullError"]
@@ -56,11 +56,7 @@ class Offer:
 
 class Dispatcher:
     def __init__(
-        self,
-        index: CacheIndex,
-        policy: str = POLICIES[0],
-        max_held: int = DEFAULT_MAX_HELD,
-        drain_s: float = DRAIN_S,
+        self, index: CacheIndex, policy: str = POLICIES[0], max_held: int = DEFAULT_MAX_HELD
     ) -> None:
         if policy not in POLICIES:
             raise ValueError(f"unknown policy {policy!r}: use one of {', '.join(POLICIES)}")
@@ -70,7 +66,7 @@ class Dispatcher:
         self._policy = policy
         self._by_cost = policy == POLICIES[0]
         self._credits = CopyCredits()
-        self._warmer = Warmer(index, self._price, self._enter, drain_s)
+        self._warmer = Warmer(index, self._price, self._enter)
         self._queue = HeldQueue(max_held)
         self._declined: set[Target] = set()  # free at the last scan, but not wanted
         self._rescan_at = -math.inf

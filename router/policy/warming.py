@@ -19,7 +19,6 @@ from router.policy.prefixes import MIN_TOKENS, Prefix, Prefixes
 from router.policy.target import Target
 
 WARM_S = 20.0  # the longest that a new target is spared
-DRAIN_S = 120.0  # after which a draining target's conversations are given up, by default
 SOURCE_WAIT_S = 8.0  # for probes, since the first pull of a pair can take 5 s
 WARM_SHARE = 0.25  # of a new target's GPU cache, so that the rest is free for what it is sent
 # Of prefill, and of a pull: about 0.1 s of an H100 or its link, for which a user may have to wait.
@@ -34,7 +33,6 @@ LATE_S, MAX_LATE = 5.0, 1024
 @dataclass(slots=True)
 class _Task:
     started_at: float
-    ends_at: float
     budget_tokens: float  # of prefill for a draining target, and of everything for a new one
     hot: list[Prefix] | None = None  # what a new target has yet to get
     sent: dict[Prefix, Booking] = field(default_factory=dict)  # the latest piece of each
@@ -47,10 +45,8 @@ class Warmer:
         index: CacheIndex,
         price: Callable[[Demand, Sequence[Target], float], list[Cost]],
         book: Callable[[Demand, Cost, int, float], Booking],
-        drain_s: float,
     ) -> None:
         self.prefixes = Prefixes()
-        self._drain_s = drain_s
         self._index, self._price, self._book = index, price, book
         self._targets: Sequence[Target] | None = None  # of the last step
         self._tasks: dict[Target, _Task] = {}
@@ -81,14 +77,11 @@ class Warmer:
                 self._end(target)
             elif task.hot is not None:
                 bookings += self._fill(target, task, task.hot, now)
-            elif now < task.ends_at:
+            else:
                 bookings += self._empty(target, task, now)
         return bookings
 
     def unmoved_tokens(self, target: Target, now: float) -> int:
-        task = self._tasks.get(target)
-        if task and task.hot is None and now >= task.ends_at:
-            return 0
         if self._targets is not None and not (target in self._targets and self._heirs(target)):
             return 0
         live = self.prefixes.live(target.conversations, target.cache_tokens, now)
@@ -117,10 +110,10 @@ class Warmer:
         task = self._tasks.get(target)
         if target.is_draining:
             if not task or task.hot is not None:
-                self._tasks[target] = _Task(now, now + self._drain_s, target.cache_tokens)
+                self._tasks[target] = _Task(now, target.cache_tokens)
                 target.warming_until = -math.inf
         elif hot := [x for x in self.prefixes.hottest(target.group, now) if _can_take(target, x)]:
-            self._tasks[target] = _Task(now, now + WARM_S, WARM_SHARE * gpu_tokens, hot)
+            self._tasks[target] = _Task(now, WARM_SHARE * gpu_tokens, hot)
             target.warming_until = now + WARM_S
         target.is_new = False
 
@@ -142,7 +135,8 @@ class Warmer:
 
     def _fill(self, target: Target, task: _Task, hot: list[Prefix], now: float) -> list[Booking]:
         bookings = []
-        for prefix in hot[:MAX_LOOKS] if now < task.ends_at and target.available else ():
+        has_time = now < task.started_at + WARM_S
+        for prefix in hot[:MAX_LOOKS] if has_time and target.available else ():
             if not self._may_look(task, prefix, now):
                 continue
             (cost,) = self._costs(prefix, [target], now)
@@ -155,7 +149,7 @@ class Warmer:
                 task.budget_tokens -= piece.forecast.prompt.total_tokens - cost.held_tokens
             else:
                 break
-        if not hot or now >= task.ends_at:
+        if not (hot and has_time):
             self._end(target)
         return bookings
 

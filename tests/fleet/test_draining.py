@@ -7,7 +7,6 @@ import time
 import pytest
 
 from router.admin.drain import DrainRoute
-from router.policy.warming import DRAIN_S
 from router.protocol.errors import ApiError
 from router.settings import BackendSettings, Settings
 from tests.support.backend import MockBackend
@@ -121,18 +120,14 @@ async def test_a_terminating_pod_waits_for_its_open_requests(
     await eventually(lambda: list(router.inside.proxy.fleet.backends), [staying.url])
 
 
-async def test_only_the_setting_limits_a_handover(start_backend, start_router):
+async def test_a_handover_ends_at_its_deadline_and_says_what_is_left(start_backend, start_router):
     backends = [await start_backend() for _ in range(2)]
-    router = await start_router(*backends, mode="always", limits={"handover_s": 10 * DRAIN_S})
+    router = await start_router(*backends, mode="always", limits={"handover_s": 0.2})
     holder, other, _ = await converse(router, backends)
     other.hold("generate")
-    draining = in_background([drain(router, holder)])
-    await eventually(lambda: other.open("canary"))
-    (rank,) = router.inside.proxy.fleet.backends[holder.url].ranks.values()
-    for conversation in rank.conversations.values():
-        conversation.used_at += 2 * DRAIN_S
-    assert router.inside.metrics.dispatcher.unmoved_tokens(rank, time.monotonic() + 2 * DRAIN_S)
-    await abandon(draining)
+    status, left = await drain(router, holder)
+    assert (status, left["open_requests"]) == (200, 0)
+    assert left["unmoved_tokens"] > 0
 
 
 async def test_it_is_not_waited_for_beyond_its_time(start_backend, start_router):

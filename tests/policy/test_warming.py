@@ -5,7 +5,7 @@ from pytest import approx
 
 from router.policy import prefixes
 from router.policy.target import prefill_work
-from router.policy.warming import DRAIN_S, PIECE_TOKENS, SOURCE_WAIT_S, WARM_S
+from router.policy.warming import PIECE_TOKENS, SOURCE_WAIT_S, WARM_S
 from router.protocol.prompt import Layout, Prompt, pack_tokens
 from tests.policy.builder import Fleet, prompt, text
 
@@ -141,15 +141,12 @@ def test_conversations_go_to_a_successor_or_else_are_spread():
         assert counts == ([0, 0, 0, 12] if has_successor else [0, 4, 4, 4])
 
 
-@pytest.mark.parametrize("why", ["alone", "never idle", "refused", "idle too long"])
+@pytest.mark.parametrize("why", ["alone", "refused", "idle too long"])
 def test_a_drain_ends_though_nothing_could_be_moved(why):
     fleet, _, _ = with_a_leaver(1 if why == "alone" else 2)
-    if why == "never idle":
-        fleet.send(text(40))
     if why == "idle too long":
         fleet.now += prefixes.MIN_LIVE_S
     assert len(warm_fully(fleet, served=False)) == (3 if why == "refused" else 0)
-    fleet.now += DRAIN_S if why == "never idle" else 0
     assert unmoved(fleet) == 0
 
 

@@ -21,7 +21,7 @@ from router.fleet.backend import Backend, Rank
 from router.fleet.fleet import Fleet, Replicas
 from router.fleet.health import STRIKES, Breaker
 from router.fleet.levels import LEVELS
-from router.layout.room import with_room
+from router.layout.room import able_to_render
 from router.log import Warnings
 from router.media.rewrite import Rewriter
 from router.protocol.apis import Api
@@ -167,7 +167,7 @@ class Renderers:
         if job.refused_by:
             servers = [one for one in servers if one not in job.refused_by]
             engines = [one for one in engines if one not in job.refused_by]
-        if not (servers := with_room(servers, engines, job.request, job.was_too_long)):
+        if not (servers := able_to_render(servers, engines, job.request, job.was_too_long)):
             return "unreachable"
         for route in servers[0].engine.layout_routes(job.api, job.request):
             path = route.path

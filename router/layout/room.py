@@ -6,7 +6,7 @@ from router.protocol.request import Request
 _TEMPLATE_TOKENS = 512
 
 
-def with_room(
+def able_to_render(
     servers: list[Backend], engines: list[Backend], request: Request, was_refused: bool
 ) -> list[Backend]:
     """Engines replace render servers only after a refusal, or if the request may be truncated."""

@@ -34,9 +34,9 @@ from router.routing.stats import Decision
 from router.settings import Settings
 
 LEAST_SHARE, IDLE_SHARE, BURST_S = 0.01, 1 / 4, 0.25  # see CpuBudget
-# Bounds what is taken on in one tick, before saturation can show; by a rough cost of each request.
+# Bounds what is taken on between two polls, before saturation can show; by a rough cost of each request.
 MAX_BACKLOG_S, REQUEST_S, BYTE_S = 0.0125, 150e-6, 6e-9
-TICK_S, SLICE_S, TIDY_S = 0.05, 0.001, 1.0
+POLL_S, SLICE_S, TIDY_S = 0.05, 0.001, 1.0
 MAX_WAITING, MAX_WAITING_BYTES = 1024, 32 << 20
 READER_BYTE_S = 4e-9  # what a body costs in another process, with its way there
 MAX_SKIPPED_SHARE, SKIPS_LAST_S = 0.1, 120.0  # beyond it, a prompt that looks new may not be
@@ -168,7 +168,7 @@ class Recorder:
     async def run(self) -> None:
         tidy_at = 0.0
         while True:
-            await asyncio.sleep(0 if self._bodies or self._unread or self._ended else TICK_S)
+            await asyncio.sleep(0 if self._bodies or self._unread or self._ended else POLL_S)
             if (now := time.monotonic()) >= tidy_at:
                 self._tidy(now)
                 tidy_at = now + TIDY_S

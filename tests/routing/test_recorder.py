@@ -237,7 +237,7 @@ async def test_a_saturated_router_forfeits_its_burst(start_backend, start_router
 
 async def test_the_report_forgets_and_the_metrics_do_not(start_backend, start_router, monkeypatch):
     monkeypatch.setattr(recorder, "TIDY_S", 0)
-    monkeypatch.setattr(recorder, "TICK_S", 0.005)
+    monkeypatch.setattr(recorder, "POLL_S", 0.005)
     backend = await start_backend()
     router = await start_router(backend)
     backend.script("generate", answer(400))

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.vllm.checks import exact_traffic, wait_for_credit, whole_blocks
-from tests.vllm.full.test_pulls import drain, leave_on, pulled_tokens, wait_for_sources
+from tests.vllm.full.test_pulls import check_pull, wait_for_sources
 from tests.vllm.harness.engines import TieredEngine
 from tests.vllm.harness.models import TEXT
 from tests.vllm.harness.process import running
@@ -80,11 +80,5 @@ def test_a_request_pulls_kv(pair, start_gateway, connect, prompts, tmp_path, api
     backends = [{"url": one.url, "kv_source": one.kv_source} for one in pair]
     (config := tmp_path / "router.yaml").write_text(json.dumps({"backends": backends}))
     router, envoy = start_gateway(known=pair, WARMROUTE_CONFIG=str(config))
-    source, puller = pair
     wait_for_sources(router)
-    drain(router, source)
-    before, text = pulled_tokens(puller), prompts.words(1891)
-    first = leave_on(source, router, puller, connect, api, text)
-    answer = connect(envoy).ask(api, text, stream=stream).exact()
-    assert (answer.backend, answer.text) == (puller.url, first.text)
-    assert pulled_tokens(puller) - before == answer.cached > 1850
+    check_pull(pair, router, envoy, connect, api, prompts.words(1891), stream)

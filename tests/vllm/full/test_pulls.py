@@ -47,15 +47,20 @@ def pulled_tokens(engine):
     return engine.metric("vllm:prompt_tokens_cached_by_source_total", source="p2p")
 
 
-@pytest.mark.parametrize(("api", "stream"), list(zip(APIS, (True, False) * 2, strict=True)))
-def test_each_api_pulls_what_was_predicted(pair, router, connect, prompts, api, stream):
+def check_pull(pair, router, door, connect, api, text, stream):
+    """`door` is the router, or a gateway that asks it."""
     source, puller = pair
     drain(router, source)
-    before, text = pulled_tokens(puller), prompts.words(1891)
+    before = pulled_tokens(puller)
     first = leave_on(source, router, puller, connect, api, text)
-    answer = connect(router).ask(api, text, stream=stream).exact()
+    answer = connect(door).ask(api, text, stream=stream).exact()
     assert (answer.backend, answer.text) == (puller.url, first.text)
     assert pulled_tokens(puller) - before == answer.cached > 1850
+
+
+@pytest.mark.parametrize(("api", "stream"), list(zip(APIS, (True, False) * 2, strict=True)))
+def test_each_api_pulls_what_was_predicted(pair, router, connect, prompts, api, stream):
+    check_pull(pair, router, router, connect, api, prompts.words(1891), stream)
 
 
 def test_requests_that_the_engine_splits_do_it_no_harm(pair, router, connect, prompts):

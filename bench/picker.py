@@ -21,6 +21,8 @@ from tests.vllm.harness.envoy import Envoy
 from tests.vllm.harness.process import free_port
 
 SIZES = {"2kB": 2_000, "32kB": 32_000, "400kB": 400_000}
+# The prompts must fit one stub's cache, or the rate would be that of reading KV events.
+PROMPTS = 8
 CONNECTIONS, WARMUP_REQUESTS, WARMUP_S = 32, 50, 1.0
 
 
@@ -114,7 +116,7 @@ async def _rate(picker: Warmroute, url: str, size: int, seconds: float) -> list[
 
     async with contextlib.AsyncExitStack() as stack:
         clients = [
-            await stack.enter_async_context(Client(url, size + 2 + number, size, False))
+            await stack.enter_async_context(Client(url, size + 2 + number % PROMPTS, size, False))
             for number in range(CONNECTIONS)
         ]
         async with asyncio.TaskGroup() as group:

@@ -34,7 +34,7 @@ from router.routing.stats import Decision
 from router.settings import Settings
 
 LEAST_SHARE, IDLE_SHARE, BURST_S = 0.01, 1 / 4, 0.25  # see CpuBudget
-# Bounds what is taken on between two polls, before saturation can show; by a rough cost of each request.
+# Bounds what is taken on at once, before saturation can show; by a rough cost of each request.
 MAX_BACKLOG_S, REQUEST_S, BYTE_S = 0.0125, 150e-6, 6e-9
 POLL_S, SLICE_S, TIDY_S = 0.05, 0.001, 1.0
 MAX_WAITING, MAX_WAITING_BYTES = 1024, 32 << 20

@@ -22,7 +22,8 @@ from bench.rig.stub import BLOCK_TOKENS, MODEL, Stub
 
 OURS = "warmroute"
 ALWAYS = "warmroute-always"
-ROUTERS = (OURS, ALWAYS, "kv_aware", "cache_aware", "cache_aware-no-render")
+NO_FLAGS = "-no-flags"  # on the engines
+ROUTERS = (OURS, ALWAYS, "kv_aware", "cache_aware", OURS + NO_FLAGS, "cache_aware" + NO_FLAGS)
 LONGEST_WARMUP_S = 6.0
 
 Load = load.Requests | load.Chunks
@@ -50,8 +51,8 @@ async def fleet(
 ) -> AsyncIterator[tuple[Program, list[Stub]]]:
     """A new router and backends, so that no measurement inherits anything."""
     policy, _, variant = name.partition("-")
-    renders = variant != "no-render"
-    async with Stub(renders) as first, Stub(renders) as second:
+    has_flags = not name.endswith(NO_FLAGS)
+    async with Stub(has_flags) as first, Stub(has_flags) as second:
         backends, urls = [first, second], [first.url, second.url]
         if policy == "kv_aware":
             flags += (f"--kv-event-model={MODEL}", f"--kv-event-block-size={BLOCK_TOKENS}")
@@ -123,7 +124,7 @@ async def measure(
 ) -> dict[str, Figures]:
     """The routers take turns, so that a change in the machine's speed reaches them all."""
     if case == "chunks":  # which renders do not change, and each router takes 4,000 descriptors
-        names = [name for name in names if name != ALWAYS] or names
+        names = [name for name in names if "-" not in name] or names
     figures, open_load = {name: Figures() for name in names}, ROWS[case][1]
     async with AsyncExitStack() as stack:
         rigs = {}
@@ -172,16 +173,18 @@ async def measure_health(name: str, logs: Path, core: int, seconds: float) -> li
 
 
 def print_rows(results: dict[str, dict[str, Figures]], names: Sequence[str]) -> None:
-    def table(title: str, cell: Callable[[Figures, dict[str, Figures]], str]) -> None:
-        rows = results.items()
-        cells = [
-            [ROWS[case][0], *(cell(row[name], row) if name in row else "" for name in names)]
-            for case, row in rows
-        ]
-        print_table([title, *names], cells)
+    def table(title: str, cell: Callable[[Figures, Figures], str]) -> None:
+        """A cell gets a router's figures, and warmroute's before the same engines."""
+        lines = []
+        for case, row in results.items():
+            lines.append([ROWS[case][0]])
+            for name in names:
+                ours = OURS + NO_FLAGS if name.endswith(NO_FLAGS) else OURS
+                lines[-1].append(cell(row[name], row.get(ours, row[name])) if name in row else "")
+        print_table([title, *names], lines)
 
-    def cpu(one: Figures, row: dict[str, Figures]) -> str:
-        used_s, ours = statistics.median(one.cpu_s), row.get(OURS, one)
+    def cpu(one: Figures, ours: Figures) -> str:
+        used_s = statistics.median(one.cpu_s)
         ratio = "" if one is ours else f" ({used_s / statistics.median(ours.cpu_s):.2f}x)"
         return f"{1e6 * used_s:,.{int(used_s < 1e-4)}f} µs{ratio}"
 

@@ -24,6 +24,8 @@ CACHE_BLOCKS = 1 << 17
 # The rest of a larger body is read and dropped.
 KEPT_BYTES = 1 << 19
 
+_CHAT = b"/v1/chat/completions"
+_RENDER, _TOKENIZE = (_CHAT + b"/render", "token_ids"), (b"/tokenize", "tokens")
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _OK = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 _NOT_FOUND = b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n"
@@ -33,9 +35,9 @@ _STREAM = (
 _ANSWER = (
     b'{"id":"chatcmpl-8c1f0a7be3d94a52","object":"chat.completion","created":1,"model":"stub",'
     b'"choices":[{"index":0,"message":{"role":"assistant","content":"Yes."},'
-    b'"finish_reason":"stop"}],"usage":{"prompt_tokens":%d,"completion_tokens":2,'
-    b'"prompt_tokens_details":{"cached_tokens":%d}}}'
+    b'"finish_reason":"stop"}],"usage":{"prompt_tokens":%d,"completion_tokens":2%b}}'
 )
+_DETAILS = b',"prompt_tokens_details":{"cached_tokens":%d}'
 _EVENT = (
     b'data: {"id":"chatcmpl-8c1f0a7be3d94a52","object":"chat.completion.chunk","created":1,'
     b'"model":"stub","choices":[{"index":0,"delta":{"content":" word"},"logprobs":null,'
@@ -43,8 +45,8 @@ _EVENT = (
 )
 _LAST_EVENTS = (
     b'data: {"choices":[{"index":0,"delta":{},"finish_reason":"length"}]}\n\n'
-    b'data: {"choices":[],"usage":{"prompt_tokens":%d,"completion_tokens":2,'
-    b'"prompt_tokens_details":{"cached_tokens":%d}}}\n\ndata: [DONE]\n\n'
+    b'data: {"choices":[],"usage":{"prompt_tokens":%d,"completion_tokens":2%b}}\n\n'
+    b"data: [DONE]\n\n"
 )
 CHUNK = b"%x\r\n%b\r\n" % (len(_EVENT), _EVENT)
 _METRICS = (
@@ -63,12 +65,16 @@ def _tokens(text: memoryview) -> list[int]:
 
 
 class Stub:
-    """`async with Stub() as backend` serves at `backend.url`."""
+    """`async with Stub() as backend` serves at `backend.url`.
 
-    def __init__(self, renders: bool = True) -> None:
+    Without flags it is like vLLM without them: it only tokenizes, and tells nothing of its cache.
+    """
+
+    def __init__(self, has_flags: bool = True) -> None:
         self.url, self.port = "", 0
         self.rendered = self.stored_blocks = 0
-        self._renders = renders
+        self._has_flags = has_flags
+        self._layout_path, self._layout_field = _RENDER if has_flags else _TOKENIZE
         self.queried_tokens = self.hit_tokens = 0
         self.connections: list[asyncio.Transport] = []
         # By conversation: where the caller writes its chunks, and what ends it.
@@ -86,7 +92,7 @@ class Stub:
             b"/health": {},
             b"/version": {"version": "0.32.0"},
             b"/v1/models": {"object": "list", "data": [{"id": MODEL, "root": MODEL}]},
-            b"/kv_event_sources": {"0": {"endpoint": self.endpoint}},
+            b"/kv_event_sources": {"0": {"endpoint": self.endpoint}} if has_flags else {},
         }
         self._pages = {path: msgspec.json.encode(page) for path, page in pages.items()}
         self._pages[b"/metrics"] = _METRICS.encode()
@@ -116,24 +122,25 @@ class Stub:
             if page and path == b"/metrics":  # with no steps, streams that wait make it look hung
                 page += _COUNTERS % (next(self._steps), self.queried_tokens, self.hit_tokens)
             return _OK % (len(page), page) if page else _NOT_FOUND
-        if path != b"/v1/chat/completions" and not (self._renders and path.endswith(b"/render")):
+        if path not in (_CHAT, self._layout_path):
             return _NOT_FOUND
         start = body.index(b'"content":"') + len(b'"content":"')
         end = len(body) if len(body) >= KEPT_BYTES else body.rindex(b'"}]')
         text = memoryview(body)[start:end]
-        if path.endswith(b"/render"):
+        if path != _CHAT:
             self.rendered += 1
-            page = msgspec.json.encode({"token_ids": _tokens(text)})
+            page = msgspec.json.encode({self._layout_field: _tokens(text)})
             return _OK % (len(page), page)
-        counts = len(text) // TOKEN_BYTES, self.prefill(text)
-        self.queried_tokens += counts[0]
-        self.hit_tokens += counts[1]
+        tokens, cached = len(text) // TOKEN_BYTES, self.prefill(text)
+        self.queried_tokens += tokens
+        self.hit_tokens += cached
+        usage = tokens, _DETAILS % cached if self._has_flags else b""
         if b'"stream":true' in body[:start] + body[end:]:
-            last = _LAST_EVENTS % counts
+            last = _LAST_EVENTS % usage
             ending = b"%x\r\n%b\r\n0\r\n\r\n" % (len(last), last)
             self.streams[bytes(text[:NAME_BYTES])] = transport, ending
             return _STREAM + CHUNK
-        page = _ANSWER % counts
+        page = _ANSWER % usage
         return _OK % (len(page), page)
 
     def prefill(self, text: memoryview) -> int:
@@ -142,27 +149,35 @@ class Stub:
         held = self._held.pop(name, None) or range(first := next(self._first_hashes), first)
         self._held[name] = grown = range(held.start, held.start + max(blocks, len(held)))
         if new := grown[len(held) :]:
-            stored = BlockStored(
-                block_hashes=list(new),
-                parent_block_hash=held[-1] if held else None,
-                token_ids=_tokens(text[len(held) * BLOCK_BYTES : blocks * BLOCK_BYTES]),
-                block_size=BLOCK_TOKENS,
-                extra_keys=[None] * len(new),
-            )
             self._held_blocks += len(new)
             self.stored_blocks += len(new)
-            batch = msgspec.msgpack.encode(EventBatch(time.time(), [*self._evict(), stored]))
-            self._events.send_multipart((b"", next(self._sequence).to_bytes(8), batch))
+            evicted = self._evict()
+            if self._has_flags:
+                added = text[len(held) * BLOCK_BYTES : blocks * BLOCK_BYTES]
+                self._publish(evicted, held[-1] if held else None, new, added)
         return BLOCK_TOKENS * min(len(held), (len(text) // TOKEN_BYTES - 1) // BLOCK_TOKENS)
 
-    def _evict(self) -> list[BlockRemoved]:
-        """One event a block, tail first, as vLLM sends them."""
-        removed = []
+    def _evict(self) -> list[range]:
+        evicted = []
         while self._held_blocks > CACHE_BLOCKS:
-            _, hashes = self._held.popitem(last=False)
-            self._held_blocks -= len(hashes)
-            removed += [BlockRemoved((block,)) for block in reversed(hashes)]
-        return removed
+            evicted.append(self._held.popitem(last=False)[1])
+            self._held_blocks -= len(evicted[-1])
+        return evicted
+
+    def _publish(
+        self, evicted: list[range], parent: int | None, new: range, text: memoryview
+    ) -> None:
+        """Removals are one event a block, tail first, as vLLM sends them."""
+        removed = [BlockRemoved((block,)) for hashes in evicted for block in reversed(hashes)]
+        stored = BlockStored(
+            block_hashes=list(new),
+            parent_block_hash=parent,
+            token_ids=_tokens(text),
+            block_size=BLOCK_TOKENS,
+            extra_keys=[None] * len(new),
+        )
+        batch = msgspec.msgpack.encode(EventBatch(time.time(), [*removed, stored]))
+        self._events.send_multipart((b"", next(self._sequence).to_bytes(8), batch))
 
 
 class _Connection(asyncio.Protocol):

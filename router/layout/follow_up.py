@@ -43,8 +43,9 @@ class FollowUp:
         self._timer: asyncio.TimerHandle | None = None
         self._name = replicas.group, job.request.key
         self._outline = outline = job.request.outline()
-        # Without events, the index would never hear of its prompt.
-        may_skip = lookup.wants_render and lookup.may_skip and self._rank.cache.follows_events
+        # Where only others have events, requests go by tokens, and this one's would stay unknown.
+        is_findable = self._rank.cache.follows_events or not replicas.has_events
+        may_skip = lookup.wants_render and lookup.may_skip and is_findable
         if may_skip and not resolver.affords_render(outline):
             self._skip()
         # A URL may work only once, and that once is the engine's. And a renderer decodes media on
@@ -55,6 +56,9 @@ class FollowUp:
         resolver, lookup = self._resolver, self._lookup
         lookup.wants_render = self._booking.awaits_layout = False
         resolver.behind["skipped"] += 1
+        if not self._rank.cache.follows_events:
+            self._remember_content()
+            return
         resolver.unrendered.add(self._outline, lookup.overlap)
         if not self._outline.media_urls:
             resolver.skipped[self._name] = self._render_after_all
@@ -127,8 +131,9 @@ class FollowUp:
 
     def _remember_content(self) -> None:
         """It gets no layout after all, so its next turn can find it only by that."""
-        content = self._resolver.contents.prompt(self._replicas.group, self._outline, 0)
-        self._rank.content_cache.remember(content.layout)
+        if self._lookup.source != "content":  # else its booking sees to that
+            content = self._resolver.contents.prompt(self._replicas.group, self._outline, 0)
+            self._rank.content_cache.remember(content.layout)
 
     def _count(self, layout: Layout | str) -> None:
         failed = "url_failed" if self._outline.media_urls else "failed"
@@ -137,6 +142,10 @@ class FollowUp:
     def _settle(self, layout: Layout | str) -> None:
         if isinstance(layout, str):
             self._remember_content()
+            return
+        if self._lookup.source == "content":  # its next turn can go by tokens again
+            if not self._rank.cache.follows_events:
+                self._rank.cache.remember(layout)
             return
         booking, forecast = self._booking, self._booking.forecast
         # Another group has other tokens, so its estimate stands.

@@ -6,6 +6,7 @@
     has a media URL that is new                     nothing         once the engine has fetched it
     has media for a prefix-LM model                 its render
     has one candidate                               nothing         no
+    is best found by content, without KV events     nothing         yes
     adds under MIN_NEW_SHARE to a known one         nothing         no
     shares much with an unrendered one              its render, if a hit would save more
     continues a known one from its end              nothing         yes
@@ -113,7 +114,7 @@ class Resolver:
         lookups = [self._look_up(job, replicas, route) for replicas in route.groups.values()]
         found = [await lookups[0]] if len(lookups) == 1 else await asyncio.gather(*lookups)
         for replicas, one in zip(route.groups.values(), found, strict=True):
-            if not one.prompt.exact and one.source != "rendered":
+            if not one.prompt.exact and one.source not in ("rendered", "content"):
                 self._fall_back(job, replicas, one)
             self.sources["awaited" if one.awaited_earlier and not one.failure else one.source] += 1
         return dict(zip(route.groups, found, strict=True))
@@ -145,6 +146,22 @@ class Resolver:
         lookup.prompt, lookup.source = content, "content"
         lookup.wants_render = lookup.may_render = False
 
+    def _by_content(self, job: RenderJob, replicas: Replicas, lookup: Lookup) -> Lookup | None:
+        """Without events, nothing else finds what was sent with no render."""
+        ranks, group, is_short = replicas.ranks, replicas.group, self.budget.credit_s <= 0
+        if replicas.has_events:
+            return None
+        may_find = is_short or any(rank.content_cache.table.blocks for rank in ranks)
+        if not may_find or self.renderers.is_failing(job, group):
+            return None
+        content = self.contents.prompt(group, job.request.outline(), job.request.key)
+        lead = self._best_share(content, replicas) - self._best_share(lookup.prompt, replicas)
+        if lead < (0.0 if is_short else MIN_NEW_SHARE):
+            return None
+        return Lookup(
+            content, "content", lookup.overlap, wants_render=True, may_render=True, may_skip=True
+        )
+
     def affords_render(self, outline: Outline) -> bool:
         """If so, it is paid for."""
         if is_affordable := self.budget.credit_s > 0:
@@ -153,6 +170,8 @@ class Resolver:
 
     def _best_share(self, prompt: Prompt, replicas: Replicas) -> float:
         """A share, since tokens by content are of another size than real ones."""
+        if not prompt.known_tokens:
+            return 0.0
         caches = [rank.cache_for(prompt) for rank in replicas.ranks]
         hits = self._index.match(prompt, caches, time.monotonic())
         return max(hit.tokens for hit in hits) / prompt.total_tokens
@@ -190,6 +209,8 @@ class Resolver:
             return lookup
         if self._always or must_fit:
             return await self._wait(job, replicas, lookup, None)
+        if has_choice and (by_content := self._by_content(job, replicas, lookup)):
+            return by_content
         lookup.wants_render = self._is_sampled(now)
         if has_choice and self._is_worth_waiting(job, replicas, lookup):
             deadline_s = _deadline_s(self._averages[group], outline)
@@ -296,8 +317,8 @@ class Resolver:
         lasts_s = self._settings.media_url_ttl_s if outline.media_urls else math.inf
         self.memo.put(group, job.request.key, outline, layout, time.monotonic() + lasts_s)
         others = [rank for rank in replicas.ranks if rank not in render.sent_to]
-        is_known = before.source == "memo" or (before.overlap and before.overlap.is_whole)
-        if others and not (is_known or before.follows_unrendered):
+        is_foreseen = before.follows_unrendered or (before.overlap and before.overlap.is_whole)
+        if others and before.source in averages.gains and not is_foreseen:
             averages.learn_gain(before.source, self._share_found(before.prompt, layout, others))
 
     def _share_found(self, guess: Prompt, layout: Layout, ranks: list[Rank]) -> float:

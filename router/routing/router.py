@@ -170,10 +170,8 @@ class Router(Observer):
     async def _book(self, job: Job, prefill: Plan | None = None) -> Plan | None:
         """None if every candidate went away while the request was held."""
         plan = self._core.submit(job, prefill) or await self._hold(job)
-        is_unsettled = (
-            plan
-            and plan.lookup.source != "content"
-            and (plan.lookup.may_render or plan.lookup.render)
+        is_unsettled = plan and (
+            plan.lookup.may_render or (plan.lookup.render and plan.lookup.source != "content")
         )
         if plan and job.render and is_unsettled and not prefill:
             route = self._fleet.routes[job.request.model]

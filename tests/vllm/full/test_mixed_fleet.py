@@ -94,7 +94,8 @@ def test_a_growing_conversation_never_has_its_reply_cut(start_router, connect, f
 def test_a_refusal_moves_a_request_that_has_no_layout(start_router, fleet, prompts):
     router = start_router(*fleet)
     for _ in range(2):
-        turn = {"role": "user", "content": prompts.words(SHORT + 100)}
+        # A token for each byte or two, so that by its size it seems to fit the shorter context.
+        turn = {"role": "user", "content": " ".join(prompts.rng.choices("0123456789", k=SHORT))}
         body = {"model": TEXT.name, "messages": [[turn], [turn]], "max_tokens": 2}
         assert len(fetch(f"{router.url}/v1/chat/completions/batch", body).json()["choices"]) == 2
     retries = re.search(

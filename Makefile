@@ -94,7 +94,7 @@ fuzz: .venv-fuzz/.atheris
 	set -e; for target in $(FUZZ); do \
 		nice .venv-fuzz/bin/python -m fuzz $$target -max_total_time=$(FUZZ_S); done
 
-.venv-fuzz/.atheris:
+.venv-fuzz/.atheris: pyproject.toml
 	$(PYTHON) -m venv .venv-fuzz
-	.venv-fuzz/bin/pip install --quiet atheris httptools msgpack msgspec xxhash yarl
+	.venv-fuzz/bin/pip install --quiet --editable . atheris msgpack
 	touch $@

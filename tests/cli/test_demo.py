@@ -13,8 +13,9 @@ import pytest
 from click.testing import CliRunner
 
 from router.cli.demo import demo
-from router.tools.demo.children import DemoError, free_ports, running
+from router.tools.demo.children import DemoError, running
 from router.tools.engine import download
+from tests.support.ports import reserved_port
 
 ROW = re.compile(r"^ *(\w+ \w+\?) +([AB]) +(\d+) +(\d+) +\d+ +(.*?) *$", re.MULTILINE)
 
@@ -100,7 +101,7 @@ def test_it_stops_its_children_when_terminated_midway():
 
 
 async def test_a_child_that_fails_is_quoted():
-    [port] = free_ports(1)
+    port = reserved_port()
     async with (
         aiohttp.ClientSession() as session,
         running("engine A", port, ["engine", "--speed", "2"]) as child,

@@ -8,8 +8,8 @@ import aiohttp
 import yaml
 from yarl import URL
 
-from router.tools.demo.children import free_ports
 from tests.deploy.tools import program
+from tests.vllm.harness.process import free_port
 
 SCRAPE_S = 1  # also the time limit of a scrape
 PATIENCE_S = 30
@@ -67,7 +67,7 @@ async def running_prometheus(folder, jobs, rules):
         "rule_files": [str(rules)],
     }
     (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
-    address = f"127.0.0.1:{free_ports(1)[0]}"
+    address = f"127.0.0.1:{free_port()}"
     process = await asyncio.create_subprocess_exec(
         program("prometheus"),
         *("--config.file=prometheus.yaml", f"--web.listen-address={address}", "--log.level=warn"),

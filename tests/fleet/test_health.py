@@ -40,8 +40,9 @@ async def test_a_slow_probe_does_not_take_a_busy_backend_out(
     backend = await start_backend()
     router = await start_router(backend)
     monkeypatch.setattr("router.fleet.monitor.PROBE_TIMEOUT_S", 0.2)
+    hung = backend.count("health")
     backend.script("health", hang)
-    await eventually(lambda: backend.seen("health")[-1].outcome is None)
+    await eventually(lambda: backend.count("health") > hung)
     await probe(backend)
     assert (await router.get("/ready")).status == 200
     assert "gets no traffic" not in caplog.text

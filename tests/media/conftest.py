@@ -4,6 +4,7 @@ import pytest
 from aiohttp import web
 
 from router.media.store import MediaStore
+from tests.support.ports import reserved_port
 
 
 class Origin:
@@ -21,8 +22,8 @@ class Origin:
     async def start(self):
         self._web = web.Server(self._handle, handler_cancellation=True)
         loop = asyncio.get_running_loop()
-        self._listener = await loop.create_server(self._accept, "127.0.0.1", 0)
-        self.port = self._listener.sockets[0].getsockname()[1]
+        self.port = reserved_port()
+        self._listener = await loop.create_server(self._accept, "127.0.0.1", self.port)
 
     async def stop(self):
         self._listener.close()

@@ -5,8 +5,8 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
@@ -48,13 +48,16 @@ class Child:
         return DemoError("\n  ".join([f"{self.name} {what}", *lines]))
 
 
-def free_ports(count: int) -> list[int]:
-    """All are held at once, so that they differ."""
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
+@contextmanager
+def reserved_port(host: str = "127.0.0.1") -> Iterator[int]:
+    """It refuses connections until a server binds it, and the kernel gives it to nobody else."""
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # where no second socket may bind it
+            holder.close()
+        yield port
 
 
 @asynccontextmanager

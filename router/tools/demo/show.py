@@ -14,7 +14,7 @@ from rich.table import Table
 from router.insight.report import Report
 from router.protocol.apis import CHAT
 from router.tools.analysis.terminal import new_table, print_advice
-from router.tools.demo.children import Child, free_ports, running
+from router.tools.demo.children import Child, reserved_port, running
 from router.tools.demo.traffic import (
     PICTURES,
     QUESTIONS,
@@ -30,11 +30,11 @@ ROUTERS = {"warmroute": [], "round-robin": ["--policy", "round-robin"]}
 
 async def show(model: str, simulated: bool, keep_running: bool) -> None:
     console = Console(highlight=False, markup=False, emoji=False)
-    ports = iter(free_ports(2 + 2 * len(ROUTERS)))
     async with AsyncExitStack() as stack:
 
         async def start(name: str, *arguments: str) -> Child:
-            return await stack.enter_async_context(running(name, next(ports), arguments))
+            port = stack.enter_context(reserved_port())
+            return await stack.enter_async_context(running(name, port, arguments))
 
         session = await stack.enter_async_context(aiohttp.ClientSession())
         console.print(f"Starting two engines ({model})")
@@ -48,7 +48,7 @@ async def show(model: str, simulated: bool, keep_running: bool) -> None:
 
         console.print("Starting the router, and a round-robin one to compare it with")
         backends = [word for engine in engines for word in ("--backend", engine.url)]
-        admin_ports = {name: str(next(ports)) for name in ROUTERS}
+        admin_ports = {name: str(stack.enter_context(reserved_port())) for name in ROUTERS}
         routers = [
             await start(name, "serve", *backends, "--admin-port", admin_ports[name], *policy)
             for name, policy in ROUTERS.items()

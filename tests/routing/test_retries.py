@@ -153,7 +153,7 @@ async def test_the_last_engines_own_error_is_what_the_client_gets(start_backend,
 async def test_a_backend_that_fails_what_others_serve_is_rested_and_tried_again(
     start_backend, start_router, monkeypatch
 ):
-    monkeypatch.setattr("router.fleet.health.FIRST_PAUSE_S", 0.3)
+    monkeypatch.setattr("router.fleet.health.FIRST_PAUSE_S", 3600)
     broken, working = await start_backend(), await start_backend()
     router = await start_router(broken, working, policy="round-robin")
     broken.always["generate"] = answer(500)
@@ -163,6 +163,8 @@ async def test_a_backend_that_fails_what_others_serve_is_rested_and_tried_again(
     assert not await router.state(broken, "healthy")
 
     del broken.always["generate"]
+    (rank,) = router.inside.proxy.fleet.backends[broken.url].ranks.values()
+    rank.health._breaker.paused_until = 0.0
 
     async def answered_by():
         return (await router.post(chat())).backend

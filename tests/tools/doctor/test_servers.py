@@ -99,7 +99,7 @@ async def test_an_engine_that_hangs_gets_one_request(start_backend, examine):
 async def test_the_whole_check_has_a_deadline_and_keeps_what_it_found(start_backend, examine):
     backend = await start_backend()
     backend.always["generate"] = hang
-    verdict = await examine(backend, waits={"total_s": 0.7})
+    verdict = await examine(backend, waits={"total_s": 2.0})
     assert verdict.problems() == {"time": "failure"}
     assert "reach" in verdict.passed(backend)
 

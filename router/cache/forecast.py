@@ -61,6 +61,7 @@ class Forecast:
         self._moment = 0 if prompt.exact else index.clock.mark()
         self._until_s = now + KEEP_ORPHANS_S  # when its events will be in
         self._state = "sent"
+        self._others: tuple[Forecast, ...] = ()  # of the same request: see `also_as`
         cache.in_flight.expire(now)
         self._earlier = tuple(cache.in_flight.claims)
         self._heard_until_s = cache.in_flight.heard_until_s
@@ -101,6 +102,14 @@ class Forecast:
     def _was_cleared(self) -> bool:
         return self._generation != self._cache.generation
 
+    def also_as(self, prompt: Prompt, cache: BackendCache, now: float) -> None:
+        """Claims another layout of the request, such as by content, which stays if it is served."""
+        if self._state != "failed":
+            (hit,) = self._index.match(prompt, [cache], now)
+            self._others += (other := Forecast(self._index, cache, prompt, hit, now),)
+            if self._state == "served":
+                other.close(True, now)
+
     def note_computed(self, now: float) -> None:
         """The engine is past the prompt."""
         self._claim.is_computed = True
@@ -112,6 +121,8 @@ class Forecast:
             return
         claim, cache = self._claim, self._cache
         self._state = "served" if served else "failed"
+        for other in self._others:
+            other.close(served, now)
         self._until_s = now + EVENT_TRAIL_S
         claim.is_computed |= served
         cache.in_flight.note_done(claim, now)

@@ -31,11 +31,6 @@ class Replicas:
     backends: list[Backend] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)
 
-    @property
-    def has_events(self) -> bool:
-        """Whether any of them has."""
-        return any(rank.cache.follows_events for rank in self.ranks)
-
 
 @dataclass(slots=True)
 class Route:

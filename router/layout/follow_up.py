@@ -10,7 +10,7 @@ from router.fleet.fleet import Replicas
 from router.layout.renderers import RenderJob, Urgency
 from router.layout.resolver import Lookup, Resolver
 from router.policy.dispatcher import Booking
-from router.protocol.prompt import Layout
+from router.protocol.prompt import Layout, Prompt
 
 # Seconds after a reply, by when its events are in.
 LAST_LOOK_S = 0.25
@@ -43,10 +43,8 @@ class FollowUp:
         self._timer: asyncio.TimerHandle | None = None
         self._name = replicas.group, job.request.key
         self._outline = outline = job.request.outline()
-        # Where only others have events, requests go by tokens, and this one's would stay unknown.
-        is_findable = self._rank.cache.follows_events or not replicas.has_events
-        may_skip = lookup.wants_render and lookup.may_skip and is_findable
-        if may_skip and not resolver.affords_render(outline):
+        self._has_content = lookup.content is not None  # which its plan has then claimed
+        if lookup.wants_render and lookup.may_skip and not resolver.affords_render(outline):
             self._skip()
         # A URL may work only once, and that once is the engine's. And a renderer decodes media on
         # the thread that serving uses, so a request that is in the right place already can wait.
@@ -131,9 +129,11 @@ class FollowUp:
 
     def _remember_content(self) -> None:
         """It gets no layout after all, so its next turn can find it only by that."""
-        if self._lookup.source != "content":  # else its booking sees to that
+        if not self._has_content:
+            self._has_content = True
             content = self._resolver.contents.prompt(self._replicas.group, self._outline, 0)
-            self._rank.content_cache.remember(content.layout)
+            self._lookup.content = content  # for a retry
+            self._booking.forecast.also_as(content, self._rank.content_cache, time.monotonic())
 
     def _count(self, layout: Layout | str) -> None:
         failed = "url_failed" if self._outline.media_urls else "failed"
@@ -143,11 +143,10 @@ class FollowUp:
         if isinstance(layout, str):
             self._remember_content()
             return
-        if self._lookup.source == "content":  # its next turn can go by tokens again
-            if not self._rank.cache.follows_events:
-                self._rank.cache.remember(layout)
-            return
         booking, forecast = self._booking, self._booking.forecast
+        if self._lookup.source == "content":  # its next turn can go by tokens again
+            forecast.also_as(Prompt.whole(layout), self._rank.cache, time.monotonic())
+            return
         # Another group has other tokens, so its estimate stands.
         peers = [one.cache for one in self._candidates if one.group == self._replicas.group]
         if (best_tokens := forecast.settle(layout, peers)) is not None:

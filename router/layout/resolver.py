@@ -73,9 +73,20 @@ class Lookup(msgspec.Struct):
     was_shed: bool = False
     render: Render | None = None
     failure: str | None = None
-    content: Prompt | None = None  # by its content, if no layout is to be had
+    content: Prompt | None = None  # by its content, if it may get no layout in time
     follows_unrendered: bool = False  # so a gain is expected, and says nothing of other requests
     awaited_earlier: bool = False  # it waited for the render of the request that it continues
+    by_tokens: Prompt | None = None  # the `prompt` that its content has replaced
+
+    def go_by_content(self) -> None:
+        assert self.content
+        self.by_tokens, self.prompt, self.source = self.prompt, self.content, "content"
+
+    @property
+    def longest(self) -> Prompt:
+        """Content knows how large media items are, but not how dense the text is."""
+        other = self.by_tokens
+        return other if other and other.total_tokens > self.prompt.total_tokens else self.prompt
 
 
 class Resolver:
@@ -126,7 +137,9 @@ class Resolver:
         started = "media_urls_off" if is_off else render(job, replicas, Urgency.EXPLAIN)
         result = started if isinstance(started, str) else await started.wait()
         if isinstance(result, Layout):
-            return Lookup(Prompt.whole(result), "rendered")
+            lookup = Lookup(Prompt.whole(result), "rendered")
+            self._try_content(job, replicas, lookup, is_short=False)
+            return lookup
         by_content = self.contents.prompt(replicas.group, outline, job.request.key)
         return Lookup(by_content, "content", failure=result)
 
@@ -143,24 +156,28 @@ class Resolver:
             return
         if lookup.wants_render and not job.has_new_urls:  # which shows when renders work again
             self.start_render(job, replicas, lookup, Urgency.OPTIONAL)
-        lookup.prompt, lookup.source = content, "content"
+        lookup.go_by_content()
         lookup.wants_render = lookup.may_render = False
 
-    def _by_content(self, job: RenderJob, replicas: Replicas, lookup: Lookup) -> Lookup | None:
-        """Without events, nothing else finds what was sent with no render."""
-        ranks, group, is_short = replicas.ranks, replicas.group, self.budget.credit_s <= 0
-        if replicas.has_events:
-            return None
-        may_find = is_short or any(rank.content_cache.table.blocks for rank in ranks)
-        if not may_find or self.renderers.is_failing(job, group):
-            return None
+    def _try_content(
+        self, job: RenderJob, replicas: Replicas, lookup: Lookup, is_short: bool
+    ) -> bool:
+        """Whether it now goes by that. Without events, nothing else finds an unrendered prompt."""
+        ranks, group = replicas.ranks, replicas.group
+        plain = [rank for rank in ranks if not rank.cache.follows_events]
+        goes_unrendered = is_short and len(plain) == len(ranks)
+        if not (goes_unrendered or any(rank.content_cache.table.blocks for rank in plain)):
+            return False
+        if self.renderers.is_failing(job, group):  # which `_fall_back` sees to
+            return False
         content = self.contents.prompt(group, job.request.outline(), job.request.key)
         lead = self._best_share(content, replicas) - self._best_share(lookup.prompt, replicas)
-        if lead < (0.0 if is_short else MIN_NEW_SHARE):
-            return None
-        return Lookup(
-            content, "content", lookup.overlap, wants_render=True, may_render=True, may_skip=True
-        )
+        is_preferred = lead >= (0.0 if goes_unrendered else MIN_NEW_SHARE)
+        if is_preferred or goes_unrendered:
+            lookup.content = content
+        if is_preferred:
+            lookup.go_by_content()
+        return is_preferred
 
     def affords_render(self, outline: Outline) -> bool:
         """If so, it is paid for."""
@@ -209,8 +226,9 @@ class Resolver:
             return lookup
         if self._always or must_fit:
             return await self._wait(job, replicas, lookup, None)
-        if has_choice and (by_content := self._by_content(job, replicas, lookup)):
-            return by_content
+        if has_choice and self._try_content(job, replicas, lookup, self.budget.credit_s <= 0):
+            lookup.wants_render = lookup.may_skip = True
+            return lookup
         lookup.wants_render = self._is_sampled(now)
         if has_choice and self._is_worth_waiting(job, replicas, lookup):
             deadline_s = _deadline_s(self._averages[group], outline)

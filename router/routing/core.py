@@ -150,7 +150,7 @@ class Core:
         if route.settings.prefix_lm and ranks and job.api and job.request.outline().media_at:
             ranks = self._fitting(job, ranks)
         is_mixed = len(route.context_lengths) > 1 and job.request.path in GENERATING
-        prompts = _prompts(job, route) if is_mixed else None
+        prompts = {x: job.lookups[x].longest for x in _prompts(job, route)} if is_mixed else None
         if prompts and are_counted(prompts):  # else a shorter one is still worth a try, as the last
             ranks, prompts = with_room(ranks, job.request, prompts), None
         if faults:

@@ -97,7 +97,7 @@ class Plan:
             rank.slots.enter(adapter, self._started_at)
         self.is_open, self._has_begun, self._is_served = True, False, False
         if (content := self.lookup.content) and content is not self.lookup.prompt:
-            rank.content_cache.remember(content.layout)  # for those like it, until it is rendered
+            booking.forecast.also_as(content, rank.content_cache, self._started_at)
         self._url_source = _url_source(job, self.lookup)
         self._sees_events = rank.stream.state == "live"
         if not rank.obeys(job.api):

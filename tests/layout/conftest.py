@@ -1,5 +1,8 @@
+import math
+
 import pytest
 
+from router.layout import memo, resolver
 from router.policy.dispatcher import Dispatcher
 
 
@@ -21,3 +24,11 @@ def start_fleet(start_backend, start_router):
         return await start_router(*backends, renderers=[renderer], **settings), renderer, backends
 
     return start
+
+
+@pytest.fixture
+def no_time_to_spare(monkeypatch):
+    for name in ("LEAST_SHARE", "IDLE_SHARE", "BURST_S"):
+        monkeypatch.setattr(resolver, name, 0)
+    monkeypatch.setattr(resolver, "SAMPLE_EVERY", math.inf)
+    monkeypatch.setattr(memo, "_GAIN_FALL", 1)

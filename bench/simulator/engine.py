@@ -106,6 +106,7 @@ class Engine(Scheduler):
         self.ends_at: float | None = None
         # vLLM's gauge misses what arrives during a step, since its scheduler has not seen that.
         self.left_waiting = self.deferred = 0
+        self.hit_tokens = self.missed_tokens = 0
         self._passes = 0
         # In order of admission: a request's position less the pass count, and its entry in `_due`.
         self._decoding: dict[Any, tuple[int, int]] = {}
@@ -185,6 +186,8 @@ class Engine(Scheduler):
                 if call.first_token_at is None:
                     call.first_token_at = now
                     started.append(call)
+                    self.hit_tokens += call.cached_tokens
+                    self.missed_tokens += call.job.prompt_tokens - call.cached_tokens
                     self._offload(self._offloadable(call))
                 call.output_tokens += 1
                 self.running.remove(call)

@@ -24,6 +24,8 @@ class Gauges(NamedTuple):
     waiting: int
     kv_usage: float
     deferred: int = 0  # of the waiting
+    hit_tokens: int = 0  # ever
+    missed_tokens: int = 0
 
 
 class Router:
@@ -212,7 +214,17 @@ class Fleet:
 
     def _scrape(self, _: None, now: float) -> None:
         engines = filter(self._is_heard, self._engines)
-        gauges = [Gauges(x.batch_size, x.left_waiting, x.pool.usage, x.deferred) for x in engines]
+        gauges = [
+            Gauges(
+                x.batch_size,
+                x.left_waiting,
+                x.pool.usage,
+                x.deferred,
+                x.hit_tokens,
+                x.missed_tokens,
+            )
+            for x in engines
+        ]
         self._router.scraped(gauges, now)
         if self._held:
             self._release(now)

@@ -343,7 +343,7 @@ class Smg(HistoryPeer):
             ]
         waits = [0.0] * len(self.n)
         for i in among or self.backends:
-            running, waiting, kv_usage, _ = self.gauges[i]
+            running, waiting, kv_usage, *_ = self.gauges[i]
             # vLLM reports no queued tokens, so a waiting request counts like a running one.
             tokens = (running + waiting) * 1024 + self._since_poll.get(i, 0)
             waits[i] = tokens / self.TOKENS_PER_S + 0.15 * kv_usage / max(0.001, 1 - kv_usage)

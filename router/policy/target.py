@@ -7,7 +7,7 @@ has a *slowdown* that applies to all kinds.
 
 import math
 from collections.abc import Callable, Container, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import compress, count
 from operator import itemgetter, mul
 from typing import NamedTuple
@@ -38,6 +38,8 @@ RETRY_REPLIES = 1000
 MIN_SLOWDOWN = 1.3
 # A target that looks slow is avoided, and would otherwise never be seen to have recovered.
 SLOWDOWN_LIFE_S = 120.0
+# Rates are averaged over about this long. The value is from the simulator.
+RATE_S = 1.5
 
 REPORT_INTERVAL_S = 0.25  # between readings of a working engine's metrics: about one full step
 REPORT_LIFE_S = 2.5  # an older report still counts as load, but no request is held on its word
@@ -79,6 +81,21 @@ class Slowdown:
         self.expires_at = now + SLOWDOWN_LIFE_S
 
 
+@dataclass(slots=True)
+class Rate:
+    """How fast one of an engine's counters grows, by the traffic of all routers."""
+
+    per_s: float = 0.0
+    _total: float = math.inf
+    _counted_at: float = -math.inf
+
+    def sample(self, total: float, now: float) -> None:
+        if (seconds := now - self._counted_at) > 0:
+            added = max(0.0, total - self._total)  # it falls when the engine restarts
+            self.per_s += -math.expm1(-seconds / RATE_S) * (added / seconds - self.per_s)
+            self._total, self._counted_at = total, now
+
+
 class Estimates:
     def __init__(self) -> None:
         self.pace = Work(*[1.0] * len(Work._fields))
@@ -115,6 +132,8 @@ class EngineReport:
     waiting: int
     kv_usage: float
     deferred: int = 0  # those of the waiting that only wait for a load or a pull
+    hit_tokens: float = 0.0  # of all its prompts so far
+    missed_tokens: float = 0.0
 
 
 @dataclass(slots=True)
@@ -173,6 +192,9 @@ class Target:
     foreign_waiting: int = 0
     kv_correction: float = 0.0  # shared prefixes make it negative, and replies positive
     kv_capacity: float = math.inf
+    hits: Rate = field(default_factory=Rate)  # in tokens
+    misses: Rate = field(default_factory=Rate)
+    refills_per_s: float = 0.0  # of its whole cache, unless a tier keeps what that evicts
     seats: float = math.inf  # how many requests fill it, if it is not prefill that they wait for
     waiting_seen_at: float = -math.inf
     blocked_at: float = -math.inf  # when requests last waited for something other than prefill
@@ -220,7 +242,7 @@ class Target:
     def take_report(self, report: EngineReport, now: float) -> None:
         if deferred := min(report.deferred, report.waiting):  # which are in nobody's way
             running, waiting = report.running + deferred, report.waiting - deferred
-            report = EngineReport(running, waiting, report.kv_usage)
+            report = replace(report, running=running, waiting=waiting, deferred=0)
         self.report = report
         # The gauges were read a moment ago, and may count requests that have ended since.
         self.foreign = max(0, report.running + report.waiting - self.peak_sequences)
@@ -233,6 +255,10 @@ class Target:
             admitted -= self.starting_tokens * min(1, report.waiting / self.starting)
         in_use = self.in_flight or self.foreign
         self.kv_correction = report.kv_usage * self.kv_capacity - admitted if in_use else 0.0
+
+        self.hits.sample(report.hit_tokens, now)
+        self.misses.sample(report.missed_tokens, now)
+        self.refills_per_s = 0.0 if self.cache.cpu.is_seen else self.misses.per_s / self.kv_capacity
 
         self.seats = math.inf
         if report.waiting:

@@ -85,8 +85,9 @@ class Fleet:
         booking.close(True, Usage(total, cached, output_tokens), self.now)
         return booking.target
 
-    def report(self, target, running=0, waiting=0, kv_usage=0.0, deferred=0):
-        self.dispatcher.report(target, EngineReport(running, waiting, kv_usage, deferred), self.now)
+    def report(self, target, running=0, waiting=0, kv_usage=0.0, deferred=0, **counters):
+        report = EngineReport(running, waiting, kv_usage, deferred, **counters)
+        self.dispatcher.report(target, report, self.now)
 
     def release(self):
         return self.dispatcher.release(self.now)

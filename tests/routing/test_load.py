@@ -134,6 +134,15 @@ async def test_frozen_metrics_do_not_make_a_backend_look_idle(start_backend, sta
         client.close()
 
 
+async def test_new_prompts_avoid_a_cache_that_other_routers_turn_over(start_backend, start_router):
+    busy, calm = [await start_backend(gpu_blocks=1000) for _ in range(2)]
+    router = await start_router(busy, calm, mode="always")
+    busy.queried_tokens, busy.hit_tokens = 1_000_000, 900_000
+    (rank,) = router.inside.proxy.fleet.backends[busy.url].ranks.values()
+    await eventually(lambda: rank.refills_per_s)
+    assert {(await router.post(chat(words(400, n)))).backend for n in "abcd"} == {calm.url}
+
+
 async def test_five_hundred_streams_are_open_upstream_at_once(start_backend, start_router):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))

@@ -59,7 +59,15 @@ async def fleet(
             flags += tuple(f"--kv-event-source={one.url}={one.endpoint}" for one in backends)
         variables = {"WARMROUTE_RENDER_MODE": "always"} if variant == "always" else {}
         router = (
-            Warmroute(urls, logs, *flags, core=core, variables=variables, module=module)
+            Warmroute(
+                urls,
+                logs,
+                *flags,
+                core=core,
+                variables=variables,
+                has_events=has_flags,
+                module=module,
+            )
             if policy == OURS
             else Peer(urls, logs, f"--policy={policy}", *flags, core=core)
         )

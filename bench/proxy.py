@@ -22,8 +22,9 @@ from bench.rig.stub import BLOCK_TOKENS, MODEL, Stub
 
 OURS = "warmroute"
 ALWAYS = "warmroute-always"
-NO_FLAGS = "-no-flags"  # on the engines
-ROUTERS = (OURS, ALWAYS, "kv_aware", "cache_aware", OURS + NO_FLAGS, "cache_aware" + NO_FLAGS)
+NO_FLAGS = "warmroute-no-flags"
+FLAGLESS = (NO_FLAGS, "cache_aware-no-flags", "cache_aware-no-render")  # whose engines have none
+ROUTERS = (OURS, ALWAYS, "kv_aware", "cache_aware", *FLAGLESS)
 LONGEST_WARMUP_S = 6.0
 
 Load = load.Requests | load.Chunks
@@ -51,8 +52,8 @@ async def fleet(
 ) -> AsyncIterator[tuple[Program, list[Stub]]]:
     """A new router and backends, so that no measurement inherits anything."""
     policy, _, variant = name.partition("-")
-    has_flags = not name.endswith(NO_FLAGS)
-    async with Stub(has_flags) as first, Stub(has_flags) as second:
+    has_flags, renders = name not in FLAGLESS, variant != "no-render"
+    async with Stub(has_flags, renders) as first, Stub(has_flags, renders) as second:
         backends, urls = [first, second], [first.url, second.url]
         if policy == "kv_aware":
             flags += (f"--kv-event-model={MODEL}", f"--kv-event-block-size={BLOCK_TOKENS}")
@@ -182,12 +183,12 @@ async def measure_health(name: str, logs: Path, core: int, seconds: float) -> li
 
 def print_rows(results: dict[str, dict[str, Figures]], names: Sequence[str]) -> None:
     def table(title: str, cell: Callable[[Figures, Figures], str]) -> None:
-        """A cell gets a router's figures, and warmroute's before the same engines."""
+        """A cell gets a router's figures, and warmroute's before engines with the same flags."""
         lines = []
         for case, row in results.items():
             lines.append([ROWS[case][0]])
             for name in names:
-                ours = OURS + NO_FLAGS if name.endswith(NO_FLAGS) else OURS
+                ours = NO_FLAGS if name in FLAGLESS else OURS
                 lines[-1].append(cell(row[name], row.get(ours, row[name])) if name in row else "")
         print_table([title, *names], lines)
 

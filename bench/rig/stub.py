@@ -70,11 +70,12 @@ class Stub:
     Without flags it is like vLLM without them: it only tokenizes, and tells nothing of its cache.
     """
 
-    def __init__(self, has_flags: bool = True) -> None:
+    def __init__(self, has_flags: bool = True, renders: bool = True) -> None:
         self.url, self.port = "", 0
         self.rendered = self.stored_blocks = 0
         self._has_flags = has_flags
-        self._layout_path, self._layout_field = _RENDER if has_flags else _TOKENIZE
+        layout_path, self._layout_field = _RENDER if has_flags else _TOKENIZE
+        self._paths = (_CHAT, layout_path) if renders else (_CHAT,)
         self.queried_tokens = self.hit_tokens = 0
         self.connections: list[asyncio.Transport] = []
         # By conversation: where the caller writes its chunks, and what ends it.
@@ -122,7 +123,7 @@ class Stub:
             if page and path == b"/metrics":  # with no steps, streams that wait make it look hung
                 page += _COUNTERS % (next(self._steps), self.queried_tokens, self.hit_tokens)
             return _OK % (len(page), page) if page else _NOT_FOUND
-        if path not in (_CHAT, self._layout_path):
+        if path not in self._paths:
             return _NOT_FOUND
         start = body.index(b'"content":"') + len(b'"content":"')
         end = len(body) if len(body) >= KEPT_BYTES else body.rindex(b'"}]')

@@ -128,3 +128,17 @@ async def test_they_do_where_only_some_engines_have_events(
     places = await places_of_conversations(await start_router(*backends))
     assert [len(set(own)) for own in places.values()] == [1] * 7
     assert len({own[0] for own in places.values()}) > 1
+
+
+async def test_an_explanation_goes_by_tokens_where_every_request_does(start_backend, start_router):
+    backends = [await start_backend(events=False) for _ in range(2)]
+    router = await start_router(*backends, mode="always")
+    for backend in backends:
+        backend.always["render"] = backend.always["tokenize"] = answer(400)
+    holder = holder_of(await router.post(chat(LONG)), backends)
+    for backend in backends:
+        backend.always.clear()
+    await router.post(chat("hello"))
+    body = chat(LONG, "yes", "so?")
+    explained = await router.credit(holder, body)
+    assert explained == (await router.post(body)).predicted

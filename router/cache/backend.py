@@ -417,12 +417,6 @@ class BackendCache:
             missing = [one for one in needed if one and not group.on_gpu.get(one)]
             group.on_gpu.count_up(missing, 2 * self.capacity_blocks)
 
-    def remember(self, layout: Layout) -> None:
-        """For a history: the engine has computed this."""
-        if self.enabled and (blocks := self.geometry.full_blocks(len(layout))):
-            self.vouch(layout, blocks)
-            self.enforce_bounds()
-
     def revoke(self, path: Path, first: int, gpu_stop: int, since: int) -> None:
         """Takes back the credit from a block on, which no tier of the engine had at `since`."""
         self.table.version += 1  # so that other replies to the same mistake leave it at this

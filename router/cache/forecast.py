@@ -113,6 +113,8 @@ class Forecast:
     def note_computed(self, now: float) -> None:
         """The engine is past the prompt."""
         self._claim.is_computed = True
+        for other in self._others:
+            other.note_computed(now)
         self._cache.in_flight.note_done(self._claim, now)
 
     def close(self, served: bool, now: float) -> None:

@@ -339,7 +339,7 @@ class Monitor:
             if figures := metrics.ranks.get(number):
                 rank.take_figures(figures)
                 gauges = figures.running, figures.waiting, figures.kv_usage, figures.deferred or 0
-                missed = (figures.queried or 0) - figures.hit
+                missed = None if figures.queried is None else figures.queried - figures.hit
                 report = EngineReport(*gauges, figures.hit, missed)
                 self._on_report(rank, report)
                 rank.slots.limit = metrics.max_adapters or math.inf

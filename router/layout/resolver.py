@@ -138,7 +138,8 @@ class Resolver:
         result = started if isinstance(started, str) else await started.wait()
         if isinstance(result, Layout):
             lookup = Lookup(Prompt.whole(result), "rendered")
-            self._try_content(job, replicas, lookup, is_short=False)
+            if self._prefill_seconds and replicas.ranks[1:] and not self._always:
+                self._try_content(job, replicas, lookup, is_short=False)
             return lookup
         by_content = self.contents.prompt(replicas.group, outline, job.request.key)
         return Lookup(by_content, "content", failure=result)

@@ -6,7 +6,7 @@ queue     the prefill that is ahead of it
 transfer  loading its tokens from a slower tier, and pulling them from another target
 prefill   its uncached tokens
 encode    its media that neither the prefix cache nor the encoder cache holds
-memory    the KV blocks that it takes, which cost more the fewer are left or the sooner they evict
+memory    the KV blocks that it takes, which cost more the fewer are left; see also turnover.py
 decode    what the running requests' KV adds to its steps, and its KV to theirs
 others    the delay that its prefill and encoding cause other requests
 eviction  what a second copy of tokens that another target holds pushes out
@@ -59,10 +59,6 @@ FILL_REPLIES = 0.25
 # Others wait too: this many behind it for each running request, and its own later turns as far as
 # it is new to the target. The limit is from the simulator.
 BLOCKED_SHARE, MAX_WAITS = 0.1, 8.0
-# New tokens also push out cached ones, each of which would be hit as often as the fleet's are. The
-# chance that one is lost before its next use is the share of the cache that is refilled in about
-# this long. The values are from the simulator.
-REUSE_GAP_S, MAX_REUSE = 1.0, 20.0
 
 # Seconds of credit for each that a request loses, since its later turns will lose as well.
 LOSS_WEIGHT = 2.5
@@ -74,7 +70,6 @@ MAX_PREFIXES = 8192  # a few MB
 TERMS = "queue", "transfer", "prefill", "encode", "memory", "decode", "others", "eviction", "rent"
 _EVICTION_S, _DECODE_S = attrgetter("eviction_s"), attrgetter("decode_s")
 _TOKENS = attrgetter("tokens")
-_HITS, _MISSES = attrgetter("hits.per_s"), attrgetter("misses.per_s")
 
 
 class Cost(msgspec.Struct, gc=False):
@@ -95,6 +90,7 @@ class Cost(msgspec.Struct, gc=False):
     others_s: float
     eviction_s: float
     rent_s: float = 0.0
+    turnover_s: float = 0.0  # a part of `memory_s`
 
     @property
     def terms(self) -> dict[str, float]:
@@ -140,7 +136,6 @@ def price(
     )
     taken = tokens + (sequences - 1) * output_tokens  # MEMORY_FULL leaves room for one reply
     costs: list[Cost] = []
-    reuse = min(MAX_REUSE, sum(map(_HITS, targets)) / (1 + sum(map(_MISSES, targets))))
     has_media = bool(prompt.layout.media) and not demand.is_prefilled
     last, prefill, encode, copied, transfer_s = None, 0.0, 0.0, 0.0, 0.0
     for target, hit in zip(targets, hits, strict=True):
@@ -184,7 +179,6 @@ def price(
             reply_s = estimates.output_tokens * (STEP_S + read_s) * decode_pace * slowdown
             waits = 1 + running * BLOCKED_SHARE + MAX_WAITS * (1 - held / (tokens or 1))
             memory_s = replies * reply_s * min(MAX_WAITS, waits)
-        memory_s += prefill_s * min(EVICTION, reuse * target.refills_per_s * REUSE_GAP_S)
         eviction_s = copied * pace * EVICTION
         if pull.source:
             is_full = target.cache.tier_capacity_blocks is not None
@@ -219,7 +213,7 @@ class CopyCredits:
         for cost in copies:
             own, reach = cost.held_tokens, cost.hit.tokens
             share = prefill_work(reach, held) / cost.prefill_work if reach < held else 0.0
-            copy_s = share * (cost.prefill_s + cost.encode_s)
+            copy_s = share * (cost.prefill_s + cost.encode_s + cost.turnover_s)
             if reach > own:
                 copy_s += cost.transfer_s
             paid = credit_s / copy_s

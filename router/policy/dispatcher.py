@@ -19,6 +19,7 @@ from router.policy.prefixes import MIN_TOKENS
 from router.policy.pulls import plan_pulls
 from router.policy.queue import DEFAULT_MAX_HELD, Held, HeldQueue
 from router.policy.target import OVERHEAD_S, EngineReport, Estimates, Target, prefill_work
+from router.policy.turnover import add_turnover
 from router.policy.warming import Warmer
 from router.protocol.prompt import TOKEN_BYTES, Prompt
 
@@ -170,6 +171,7 @@ class Dispatcher:
             elif demand.may_pull and self._by_cost:
                 pulls = plan_pulls(self._index, demand, prompt, members, hits, self.estimates, now)
             priced = price(demand, prompt, members, hits, pulls, batch, self.estimates, now)
+            add_turnover(priced, now)
             self._credits.apply(priced)
             costs += priced
         return costs

@@ -86,14 +86,14 @@ class Rate:
     """How fast one of an engine's counters grows, by the traffic of all routers."""
 
     per_s: float = 0.0
-    _total: float = math.inf
-    _counted_at: float = -math.inf
+    _total: float = 0.0
+    counted_at: float = -math.inf
 
     def sample(self, total: float, now: float) -> None:
-        if (seconds := now - self._counted_at) > 0:
+        if (seconds := now - self.counted_at) > 0:
             added = max(0.0, total - self._total)  # it falls when the engine restarts
             self.per_s += -math.expm1(-seconds / RATE_S) * (added / seconds - self.per_s)
-            self._total, self._counted_at = total, now
+            self._total, self.counted_at = total, now
 
 
 class Estimates:
@@ -133,7 +133,7 @@ class EngineReport:
     kv_usage: float
     deferred: int = 0  # those of the waiting that only wait for a load or a pull
     hit_tokens: float = 0.0  # of all its prompts so far
-    missed_tokens: float = 0.0
+    missed_tokens: float | None = None  # if it counts them
 
 
 @dataclass(slots=True)
@@ -256,8 +256,9 @@ class Target:
         in_use = self.in_flight or self.foreign
         self.kv_correction = report.kv_usage * self.kv_capacity - admitted if in_use else 0.0
 
-        self.hits.sample(report.hit_tokens, now)
-        self.misses.sample(report.missed_tokens, now)
+        if report.missed_tokens is not None and self.cache.enabled:
+            self.hits.sample(report.hit_tokens, now)
+            self.misses.sample(report.missed_tokens, now)
         self.refills_per_s = 0.0 if self.cache.cpu.is_seen else self.misses.per_s / self.kv_capacity
 
         self.seats = math.inf

@@ -236,41 +236,6 @@ def test_memory_costs_more_the_fuller_it_is():
     )
 
 
-def count_for_a_while(fleet, hits_per_s, misses_per_s):
-    """By target, from counters that start anywhere. Each cache has 16,000 tokens."""
-    for second in range(1000, 1030):
-        fleet.now += 1
-        for target, hits, misses in zip(fleet.targets, hits_per_s, misses_per_s, strict=True):
-            target.cache.capacity_blocks = 1000
-            fleet.report(target, hit_tokens=second * hits, missed_tokens=second * misses)
-
-
-def test_new_tokens_cost_more_where_the_cache_turns_over_faster():
-    fleet = Fleet(2)
-    count_for_a_while(fleet, hits_per_s=(10_000, 10_000), misses_per_s=(1600, 400))
-    shares = [terms["memory"] / terms["prefill"] for terms in fleet.terms(text(1600))]
-    assert shares == approx([10 * 0.1, 10 * 0.025], rel=0.01)
-    assert fleet.counts(fleet.chosen(text(1600)) for _ in range(4)) == [0, 4]
-
-
-@pytest.mark.parametrize("why", ["nothing is hit", "a tier keeps it", "it has restarted"])
-def test_they_cost_no_more_if_nothing_is_lost(why):
-    fleet = Fleet(1)
-    (target,) = fleet.targets
-    target.cache.expect_tier(why == "a tier keeps it")
-    count_for_a_while(fleet, [0 if why == "nothing is hit" else 10_000], [1600])
-    if why == "it has restarted":
-        count_for_a_while(fleet, [0], [0])
-    assert fleet.terms(text(1600))[0]["memory"] == approx(0, abs=1e-6)
-
-
-def test_a_conversation_stays_on_a_cache_that_turns_over_at_once():
-    fleet, history = Fleet(2), text(1600)
-    count_for_a_while(fleet, hits_per_s=(10**7, 0), misses_per_s=(10**6, 0))
-    fleet.hold(fleet.targets[0], history)
-    assert fleet.chosen(history + text(800)) is fleet.targets[0]
-
-
 @pytest.mark.parametrize(("running", "waiters"), [(10, 2), (40, 5), (200, 8)])
 def test_a_holders_wait_for_memory_counts_for_those_behind_it_too(running, waiters):
     fleet, history = Fleet(1), text(1600)

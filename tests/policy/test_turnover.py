@@ -1,10 +1,37 @@
-"""What the price of a cache's turnover must leave as it is."""
+"""The price of a cache's turnover, and what it must leave as it is."""
 
 import pytest
 from pytest import approx
 
 from tests.policy.builder import Fleet, text
-from tests.policy.test_costs import count_for_a_while
+
+
+def count_for_a_while(fleet, hits_per_s, misses_per_s):
+    """By target, from counters that start anywhere. Each cache has 16,000 tokens."""
+    for second in range(1000, 1030):
+        fleet.now += 1
+        for target, hits, misses in zip(fleet.targets, hits_per_s, misses_per_s, strict=True):
+            target.cache.capacity_blocks = 1000
+            fleet.report(target, hit_tokens=second * hits, missed_tokens=second * misses)
+
+
+def test_new_tokens_cost_more_where_the_cache_turns_over_faster():
+    fleet = Fleet(2)
+    count_for_a_while(fleet, hits_per_s=(10_000, 10_000), misses_per_s=(1700, 500))
+    shares = [terms["memory"] / terms["prefill"] for terms in fleet.terms(text(1600))]
+    assert shares == approx([0.875, 0.25])  # 9 hits for each miss, and refills of 0.11 and 0.03
+    assert fleet.counts(fleet.chosen(text(1600)) for _ in range(4)) == [0, 4]
+
+
+@pytest.mark.parametrize("why", ["nothing is hit", "a tier keeps it", "it has restarted"])
+def test_they_cost_no_more_if_nothing_is_lost(why):
+    fleet = Fleet(1)
+    (target,) = fleet.targets
+    target.cache.expect_tier(why == "a tier keeps it")
+    count_for_a_while(fleet, [0 if why == "nothing is hit" else 10_000], [1600])
+    if why == "it has restarted":
+        count_for_a_while(fleet, [0], [0])
+    assert fleet.terms(text(1600))[0]["memory"] == approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize(("held", "new", "misses"), [(1600, 2400, 8000), (320, 4000, 1600)])

@@ -138,8 +138,7 @@ async def test_new_prompts_avoid_a_cache_that_other_routers_turn_over(start_back
     busy, calm = [await start_backend(gpu_blocks=1000) for _ in range(2)]
     router = await start_router(busy, calm, mode="always")
     busy.queried_tokens, busy.hit_tokens = 1_000_000, 900_000
-    (rank,) = router.inside.proxy.fleet.backends[busy.url].ranks.values()
-    await eventually(lambda: rank.refills_per_s)
+    await eventually(lambda: any(rank.refills_per_s for rank in router.inside.proxy.fleet.ranks))
     assert {(await router.post(chat(words(400, n)))).backend for n in "abcd"} == {calm.url}
 
 

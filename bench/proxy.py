@@ -46,13 +46,17 @@ ROWS: dict[str, tuple[str, OpenLoad]] = {
 CASES = (*ROWS, "health")
 
 
+def _has_flags(name: str) -> bool:
+    return name not in FLAGLESS
+
+
 @asynccontextmanager
 async def fleet(
     name: str, logs: Path, core: int | None, *flags: str, module: str = "router"
 ) -> AsyncIterator[tuple[Program, list[Stub]]]:
     """A new router and backends, so that no measurement inherits anything."""
     policy, _, variant = name.partition("-")
-    has_flags, renders = name not in FLAGLESS, variant != "no-render"
+    has_flags, renders = _has_flags(name), variant != "no-render"
     async with Stub(has_flags, renders) as first, Stub(has_flags, renders) as second:
         backends, urls = [first, second], [first.url, second.url]
         if policy == "kv_aware":
@@ -157,13 +161,22 @@ async def measure(
             paced[name] = await traffic.pace(half, 2 * seconds)
             await settled(router)
     # Only now, since each load of streams takes thousands of descriptors.
-    async with Stub() as alone, open_load(alone.port, [alone]) as direct:
-        await warm_up(direct, [alone])
-        plain = await direct.pace(half, 2 * seconds)
+    plain = {
+        x: await _direct_times(open_load, x, half, 2 * seconds) for x in {*map(_has_flags, names)}
+    }
     for name, times in paced.items():
-        p50, p99 = (percentile(times, x) - percentile(plain, x) for x in (0.5, 0.99))
+        alone = plain[_has_flags(name)]
+        p50, p99 = (percentile(times, x) - percentile(alone, x) for x in (0.5, 0.99))
         figures[name].added_s = p50, p99
     return figures
+
+
+async def _direct_times(
+    open_load: OpenLoad, has_flags: bool, per_s: float, seconds: float
+) -> list[float]:
+    async with Stub(has_flags) as alone, open_load(alone.port, [alone]) as direct:
+        await warm_up(direct, [alone])
+        return await direct.pace(per_s, seconds)
 
 
 def _check_index(router: Program) -> None:
@@ -188,7 +201,7 @@ def print_rows(results: dict[str, dict[str, Figures]], names: Sequence[str]) -> 
         for case, row in results.items():
             lines.append([ROWS[case][0]])
             for name in names:
-                ours = NO_FLAGS if name in FLAGLESS else OURS
+                ours = OURS if _has_flags(name) else NO_FLAGS
                 lines[-1].append(cell(row[name], row.get(ours, row[name])) if name in row else "")
         print_table([title, *names], lines)
 

@@ -2,13 +2,13 @@ import asyncio
 import contextlib
 import json
 import signal
-import socket
 import sys
 
 import pytest
 from click.testing import CliRunner
 
 from router.cli.bench import bench
+from tests.support.ports import reserved_port
 from tests.tools.loadtest.servers import fast_engine, serving, stream
 
 
@@ -108,14 +108,12 @@ async def test_a_step_with_no_success_fails_the_command():
 def test_bad_arguments_are_refused_by_name(tmp_path, arguments, cause):
     file = tmp_path / "mine.jsonl"
     file.write_text('{"prompt": "hi"}')
-    with socket.socket() as unlistening:
-        unlistening.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{unlistening.getsockname()[1]}"
-        values = {
-            "url": f"http://{address}",
-            "with_password": f"http://a:b@{address}",
-            "file": file,
-        }
-        result = CliRunner().invoke(bench, [word.format(**values) for word in arguments.split()])
+    address = f"127.0.0.1:{reserved_port()}"
+    values = {
+        "url": f"http://{address}",
+        "with_password": f"http://a:b@{address}",
+        "file": file,
+    }
+    result = CliRunner().invoke(bench, [word.format(**values) for word in arguments.split()])
     assert result.exit_code == 2
     assert cause in result.output

@@ -1,12 +1,12 @@
 """CPU tiers and pulls. tests/vllm/full/test_tiers.py has real ones."""
 
 import asyncio
-import socket
 
 import pytest
 from aiohttp import web
 
 from router.tools.doctor.servers import Engine
+from tests.support.ports import reserved_port
 from tests.support.tiers import TieredBackend
 
 
@@ -48,10 +48,8 @@ async def test_each_engine_pulls_once_and_is_pulled_from_once(start_tiered, exam
 
 async def test_a_closed_port_is_named_and_never_pulled_from(start_tiered, examine):
     closed, other = await start_tiered(), await start_tiered()
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        closed.settings = {"kv_source": f"127.0.0.1:{unused.getsockname()[1]}"}
-        verdict = await examine(closed, other)
+    closed.settings = {"kv_source": f"127.0.0.1:{reserved_port()}"}
+    verdict = await examine(closed, other)
     assert (verdict.problems(closed), verdict.problems(other)) == ({"pull": "failure"}, {})
     assert "nothing listens there" in verdict.text("pull", closed)
     assert not other.pulls()

@@ -1,5 +1,4 @@
 import asyncio
-import socket
 
 import pytest
 from aiohttp import web
@@ -9,6 +8,7 @@ from router.tools.loadtest.files import Request, RequestFile, Trace
 from router.tools.loadtest.plan import Concurrency, Plan, Rate, Speed, Target
 from router.tools.loadtest.runner import Observer, run
 from router.tools.loadtest.workloads import NAMES, Synthetic, Text, Turn
+from tests.support.ports import reserved_port
 from tests.tools.loadtest.servers import fast_engine, serving, stream
 
 SMALL = Synthetic("tenants", working_set=1, scale=0.05)
@@ -102,11 +102,9 @@ async def test_a_target_that_starts_to_fail_is_measured_as_failing():
 
 @pytest.mark.parametrize("model", [None, "m"])
 async def test_a_dead_target_stops_the_run_before_any_step(model):
-    with socket.socket() as unlistening:
-        unlistening.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{unlistening.getsockname()[1]}"
-        with pytest.raises(BenchError, match=f"{url}.*connection refused"):
-            await run(plan(url, model=model))
+    url = f"http://127.0.0.1:{reserved_port()}"
+    with pytest.raises(BenchError, match=f"{url}.*connection refused"):
+        await run(plan(url, model=model))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ it is missed is the share of its cache that is refilled between two of its uses.
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 
 from router.policy.costs import EVICTION, Cost
 from router.policy.target import REPORT_LIFE_S, Target, prefill_work
@@ -17,6 +18,7 @@ from router.policy.target import REPORT_LIFE_S, Target, prefill_work
 REUSE_GAP_S, MAX_REUSE = 1.0, 20.0
 # As a multiple of the prefill. Smaller differences are noise, so that equal targets take turns.
 STEP = 0.125
+_REFILLS_PER_S = attrgetter("refills_per_s")
 
 
 def add_turnover(costs: Sequence[Cost], now: float) -> None:
@@ -37,6 +39,8 @@ def add_turnover(costs: Sequence[Cost], now: float) -> None:
 
 def _factors(targets: Sequence[Target], now: float) -> list[float]:
     """By target, or none if all are 0. One whose counters tell nothing counts as the mean."""
+    if not any(map(_REFILLS_PER_S, targets)):  # as with tiers
+        return []
     since = now - REPORT_LIFE_S
     known = [one for one in targets if one.misses.counted_at >= since]
     hits = sum([one.hits.per_s for one in known])
